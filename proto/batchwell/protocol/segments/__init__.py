@@ -1,0 +1,38 @@
+"""Segments: the read-only memory that holds a dataset's columns, on the host or on a GPU."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.protocol.description import Location, Placement
+from batchwell.protocol.schema import Schema
+
+Bytes = NDArray[np.uint8]
+Rows = NDArray[np.int64]
+
+
+class Segment(Protocol):
+    """A mapped segment. It is unmapped when the last reference to it, or to a view of it, goes."""
+
+    def take(self, name: str, rows: Rows, out: Bytes, skip: int = 0) -> None:
+        """Copy rows of a field into `out`, host memory of shape (rows, bytes). Safe on any thread.
+
+        Each row is copied from its byte `skip` on. The caller has checked that the rows exist.
+        """
+
+    def read_ahead(self, names: Sequence[str], rows: Rows) -> None:
+        """Hint that these rows are about to be taken."""
+
+
+def map_segment(descriptor: int, schema: Schema, placement: Placement) -> Segment:
+    """Map a segment read-only. The descriptor stays the caller's to close."""
+    if placement.location is Location.GPU:
+        from batchwell.protocol.segments.gpu import GpuSegment
+
+        return GpuSegment(descriptor, schema, placement)
+
+    from batchwell.protocol.segments.host import HostSegment
+
+    return HostSegment(descriptor, schema, placement)

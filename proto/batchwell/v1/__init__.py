@@ -1,0 +1,1 @@
+"""The gRPC contract, version 1, and its generated stubs."""

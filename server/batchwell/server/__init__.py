@@ -1,0 +1,1 @@
+"""Batchwell's server."""

@@ -1,0 +1,20 @@
+"""Where storage meets serving: a loaded dataset, as descriptors that any process can map."""
+
+import os
+from dataclasses import dataclass
+
+from batchwell.protocol.description import Description
+
+
+@dataclass(frozen=True)
+class Stored:
+    description: Description
+    descriptors: tuple[int, ...]  # one for each placement, owned by this object
+    notes: tuple[
+        str, ...
+    ] = ()  # for the start-up table: how it was read, why it lies where it does, its cache
+    warnings: tuple[str, ...] = ()
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
