@@ -1,0 +1,79 @@
+"""A draft is a segment that is still being written. This is what every kind of draft offers."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.protocol.description import Placement
+from batchwell.protocol.segments import Bytes
+from batchwell.server.plan import BLOCK_BYTES
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+MOST_THREADS = 16  # more would only queue for the memory bus
+
+Handle = tuple[Placement, int]  # a finished copy and its descriptor
+
+
+@dataclass(frozen=True)
+class Region:
+    """A strided array inside a segment."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of_bytes(cls, span: slice) -> "Region":
+        return cls(span.start, (span.stop - span.start,), (1,), np.dtype(np.uint8))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
+        return last + self.dtype.itemsize == self.nbytes
+
+    def within(self, segment: Bytes) -> NDArray[Any]:
+        return np.ndarray(self.shape, self.dtype, segment, self.offset, self.strides)
+
+    def packed_in(self, buffer: Bytes) -> NDArray[Any]:
+        return np.ndarray(self.shape, self.dtype, buffer)
+
+
+class Readable(Protocol):
+    def read(self, span: slice) -> AbstractContextManager[Bytes]:
+        """Lend these bytes in host memory. Safe on any thread."""
+
+
+class Draft(Readable, Protocol):
+    def write(self, region: Region) -> AbstractContextManager[NDArray[Any]]:
+        """Lend an array that is stored in `region` when the `with` ends. Safe on any thread."""
+
+    def finish(self) -> list[Handle]:
+        """End the writing. The descriptors are the caller's."""
+
+    def close(self) -> None:
+        """Give back everything that `finish` has not handed over."""
+
+
+def cut(span: slice, size: int = BLOCK_BYTES) -> Iterator[slice]:
+    return (slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size))
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Map on every core. After a failure nothing new starts, and no thread outlives the call."""
+    threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
+    with ThreadPoolExecutor(threads, "batchwell-storage") as pool:
+        return list(pool.map(work, items))

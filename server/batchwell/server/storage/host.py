@@ -1,0 +1,69 @@
+"""A draft in host memory: a memfd, made of huge pages where the kernel has them, and sealed at the end."""
+
+import fcntl
+import mmap
+import os
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.protocol.description import Location, Placement
+from batchwell.protocol.segments import Bytes
+from batchwell.protocol.segments.pages import HUGE_PAGE, advise, map_bytes
+from batchwell.server.storage.draft import Handle, Region, cut, in_parallel
+
+# Python names none of these in every build.
+_MADV_POPULATE_WRITE = 23  # Linux 5.14
+_MADV_COLLAPSE = 25  # Linux 6.1
+_F_ADD_SEALS = 1033
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW, _SEAL_FUTURE_WRITE = 1, 2, 4, 16
+
+_NOTHING: Bytes = np.empty(0, np.uint8)
+
+
+class HostDraft:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._memory = _NOTHING
+        self._descriptor = os.memfd_create("batchwell", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(self._descriptor, size)
+            self._memory = map_bytes(self._descriptor, size, writable=True)
+            in_parallel(self._allocate, cut(slice(0, size)))
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, span: slice) -> None:
+        """Faulting shared memory in page by page costs several times as much as filling it.
+
+        MADV_COLLAPSE makes huge pages even where, as by default, shared memory gets none unasked.
+        """
+        address, size = self._memory.ctypes.data + span.start, span.stop - span.start
+        for offset in range(span.start, span.stop, HUGE_PAGE):
+            os.pwrite(self._descriptor, b"\0", offset)  # the kernel does not collapse an empty range
+        if not advise(address, size, _MADV_COLLAPSE):
+            advise(address, size, _MADV_POPULATE_WRITE)
+
+    def write(self, region: Region) -> AbstractContextManager[NDArray[Any]]:
+        return nullcontext(region.within(self._memory))
+
+    def read(self, span: slice) -> AbstractContextManager[Bytes]:
+        return nullcontext(self._memory[span])
+
+    def finish(self) -> list[Handle]:
+        self._memory = _NOTHING
+        # Not F_SEAL_WRITE, which fails while a reader's garbage still views the mapping.
+        with suppress(OSError):  # before Linux 5.1, only the trainers' read-only mappings guard it
+            fcntl.fcntl(self._descriptor, _F_ADD_SEALS, _SEAL_FUTURE_WRITE)
+        fcntl.fcntl(self._descriptor, _F_ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
+        return [(Placement(Location.HOST, self._size, "host memory"), os.dup(self._descriptor))]
+
+    def close(self) -> None:
+        if self._memory.size:
+            # A traceback can hold a lent block, and with it the mapping, for as long as a notebook lives.
+            advise(self._memory.ctypes.data, self._size, mmap.MADV_REMOVE)
+        self._memory = _NOTHING
+        os.close(self._descriptor)
