@@ -1,0 +1,83 @@
+"""Cutting an array into pieces that are quick both to read and to store."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.server.plan import BLOCK_BYTES
+
+Region = tuple[slice, ...]
+
+_CACHE_BYTES = 256 << 10
+
+
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(slice(0, length) for length in shape)
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in region)
+
+
+def tiles(
+    shape: Sequence[int],
+    itemsize: int,
+    order: Sequence[int] | None = None,
+    *,
+    chunk: Sequence[int] | None = None,
+    limit: int = BLOCK_BYTES,
+) -> Iterator[Region]:
+    """Cover a C-ordered array with regions of whole chunks, each of at most `limit` bytes or one chunk.
+
+    `order` is that of the axes at the destination, slowest first. A tile grows in turn along the fastest
+    axes of both layouts, so that a transposed array is still read and written in long runs. Without
+    `order` and `chunk`, the regions are consecutive stretches of the array.
+    """
+    if 0 in shape:
+        return
+    units = [min(pair) for pair in zip(chunk or [1] * len(shape), shape, strict=True)]
+    tile = list(units)
+    for axes in itertools.cycle([range(len(shape)), order or range(len(shape))]):
+        axis = next((axis for axis in reversed(axes) if tile[axis] < shape[axis]), None)
+        if axis is None:
+            break
+        room = limit // (math.prod(tile) // tile[axis] * itemsize)
+        wanted = min(2 * tile[axis], shape[axis])
+        if wanted > room:
+            tile[axis] = max(tile[axis], room - room % units[axis])
+            break
+        tile[axis] = wanted
+    yield from grid(whole(shape), tile)
+
+
+def grid(region: Region, cell: Sequence[int]) -> Iterator[Region]:
+    """The cells that cover a region, in C order, cut short at its far edges."""
+    if not region:
+        yield ()
+        return
+    first = region[0]
+    for start in range(first.start, first.stop, cell[0]):
+        part = slice(start, min(start + cell[0], first.stop))
+        for rest in grid(region[1:], cell[1:]):
+            yield (part, *rest)
+
+
+def copy(out: NDArray[Any], values: NDArray[Any]) -> None:
+    """`out[...] = values`, in pieces that fit the processor's cache where the two layouts differ."""
+    if values.nbytes > _CACHE_BYTES and values.shape == out.shape:
+        axes = memory_order(values)
+        values, out = values.transpose(axes), out.transpose(axes)
+        if (order := memory_order(out)) != tuple(range(out.ndim)):
+            for region in tiles(values.shape, values.itemsize, order, limit=_CACHE_BYTES):
+                out[region] = values[region]
+            return
+    out[...] = values
+
+
+def memory_order(values: NDArray[Any]) -> tuple[int, ...]:
+    """The axes from slowest to fastest."""
+    return tuple(np.argsort([-abs(stride) for stride in values.strides], kind="stable").tolist())
