@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from batchwell.protocol.dtypes import DTYPES
-from batchwell.protocol.errors import ProtocolError
+from batchwell.protocol.errors import ProtocolError, unknown_name
 from batchwell.protocol.schema import FieldSpec, Schema
 from batchwell.v1 import batchwell_pb2 as pb
 
@@ -35,6 +35,14 @@ class Description:
     # For integer, float64 and complex128 fields: low <= 0 <= high around every finite value, cut to 64 bits.
     bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)  # the source's other arrays, and why not served
+
+    def field_named(self, name: str) -> FieldSpec:
+        """Raises ValueError with why the source's array was left out, or with the fields that there are."""
+        if name in self.schema.by_name:
+            return self.schema.by_name[name]
+        if name in self.left_out:
+            raise ValueError(f"{name!r} is not served in dataset {self.name!r}: {self.left_out[name]}")
+        raise ValueError(f"Dataset {self.name!r}: {unknown_name('field', name, self.schema.by_name)}")
 
     def to_proto(self) -> pb.DatasetInfo:
         return pb.DatasetInfo(

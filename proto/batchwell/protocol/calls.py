@@ -1,0 +1,21 @@
+"""What both ends agree on about gRPC calls, beyond their messages."""
+
+from batchwell.v1 import batchwell_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["BatchwellService"].full_name
+TOKEN_VARIABLE = "BATCHWELL_TOKEN"
+AUTHORIZATION = "authorization"
+
+# How a status message starts, where its code alone is ambiguous.
+LOADING = "loading"
+SERVER_FAULT = "server fault"
+
+
+def bearer(token: str) -> str:
+    """The value of the authorization metadata. Raises ValueError, without the token, if it cannot be sent."""
+    if not (token and token.isascii() and token.isprintable() and token == token.strip()):
+        raise ValueError(
+            "A token must be one line of printable ASCII with no space at either end. "
+            "Make one with: openssl rand -hex 32"
+        )
+    return f"Bearer {token}"

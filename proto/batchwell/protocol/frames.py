@@ -1,0 +1,139 @@
+"""Batches as frames of bytes, and back.
+
+A block is one or more whole batches, column after column. It starts in a frame that lists its batches' sizes and
+is cut wherever it must be to keep frames small, so no batch is too large for gRPC.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from batchwell.protocol.errors import ProtocolError
+from batchwell.protocol.limits import FRAME_BYTES
+from batchwell.protocol.schema import FieldSpec
+from batchwell.protocol.segments import Bytes
+from batchwell.v1 import batchwell_pb2 as pb
+
+# A piece's row numbers are computed at once, so this bounds what a stream holds however large its batches are.
+PIECE_ROWS = 1 << 16
+
+_DATA_TAG = b"\x0a"  # field 1, length-delimited
+
+
+class Block(NamedTuple):
+    batch_sizes: Sequence[int]
+    columns: Sequence[Bytes]  # each of shape (rows, bytes in a row)
+
+
+class Piece(NamedTuple):
+    """Rows `start` to `stop` of one column of a block: `width` bytes of each, from its byte `skip` on."""
+
+    column: FieldSpec
+    start: int
+    stop: int
+    skip: int
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.width
+
+
+def write_block(
+    columns: Sequence[FieldSpec], batch_sizes: Sequence[int], fill: Callable[[Piece, Bytes], None]
+) -> Iterator[bytes]:
+    """The serialized frames of a block. `fill` copies a piece into an array of shape (rows, width)."""
+    for pieces in _pack(_cut(columns, sum(batch_sizes))):
+        data, offset = np.empty(sum(piece.nbytes for piece in pieces), np.uint8), 0
+        for piece in pieces:
+            fill(piece, data[offset : offset + piece.nbytes].reshape(-1, piece.width))
+            offset += piece.nbytes
+        yield _serialize(data, batch_sizes)
+        batch_sizes = ()
+
+
+def read_blocks(
+    messages: Iterable[bytes],
+    columns: Sequence[FieldSpec],
+    batch_sizes: list[int],
+    allocate: Callable[[int, int], Bytes],
+) -> Iterator[Block]:
+    """The blocks in a stream of serialized frames, which must hold exactly the batches expected."""
+    frames = map(_parse, messages)
+    received = 0
+    for data, sizes in frames:
+        expected = batch_sizes[received : received + max(len(sizes), 1)]
+        if not sizes or sizes != expected:
+            raise ProtocolError(f"Expected batches of {expected[:8]} rows, but the server sent {sizes[:8]}.")
+        received += len(sizes)
+        block = Block(sizes, [allocate(sum(sizes), column.row_bytes) for column in columns])
+        for column in block.columns:
+            unfilled = column.reshape(-1)
+            while unfilled.size:
+                if not data.size:
+                    data, more_sizes = next(frames, (data, []))
+                    if more_sizes or not data.size:
+                        raise ProtocolError("The server sent fewer bytes than a batch's shape and type take.")
+                count = min(unfilled.size, data.size)
+                unfilled[:count] = data[:count]
+                unfilled, data = unfilled[count:], data[count:]
+        if data.size:
+            raise ProtocolError("The server sent more bytes than a batch's shape and type take.")
+        yield block
+    if received != len(batch_sizes):
+        raise ProtocolError(f"Expected {len(batch_sizes):,} batches, but the server sent {received:,}.")
+
+
+def _cut(columns: Sequence[FieldSpec], rows: int) -> Iterator[Piece]:
+    for column in columns:
+        at_once = min(max(FRAME_BYTES // max(column.row_bytes, 1), 1), PIECE_ROWS)
+        for start in range(0, rows, at_once):
+            for skip in range(0, column.row_bytes, FRAME_BYTES):
+                width = min(column.row_bytes - skip, FRAME_BYTES)
+                yield Piece(column, start, min(start + at_once, rows), skip, width)
+
+
+def _pack(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    frame: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if size + piece.nbytes > FRAME_BYTES:
+            yield frame
+            frame, size = [], 0
+        frame.append(piece)
+        size += piece.nbytes
+    yield frame
+
+
+# The protobuf runtime would copy `data` twice at each end. These two write and read the very same bytes that it
+# does, but handle that one field themselves.
+
+
+def _serialize(data: Bytes, batch_sizes: Sequence[int]) -> bytes:
+    header, length = bytearray(_DATA_TAG), data.size
+    while length > 0x7F:
+        header.append(length & 0x7F | 0x80)
+        length >>= 7
+    header.append(length)
+    rest = pb.StreamBatchesResponse(batch_sizes=batch_sizes).SerializeToString()
+    return b"".join((header, data.data, rest))
+
+
+def _parse(message: bytes) -> tuple[Bytes, list[int]]:
+    start = length = 0
+    if message.startswith(_DATA_TAG):
+        for index, byte in enumerate(message[1:6]):
+            length |= (byte & 0x7F) << (7 * index)
+            if byte < 0x80:
+                start = index + 2
+                break
+    if not start or start + length > len(message):
+        start = length = 0  # not laid out as we would: leave it all to the runtime
+    try:
+        rest = pb.StreamBatchesResponse.FromString(message[start + length :])
+    except DecodeError as error:
+        raise ProtocolError(f"The server sent a frame that is not valid protobuf: {error}") from None
+    data = np.frombuffer(rest.data or memoryview(message)[start : start + length], np.uint8)
+    return data, list(rest.batch_sizes)

@@ -1,0 +1,114 @@
+"""The order of an epoch: a pure function of the rows, the seed and the epoch.
+
+Users' seeds and saved states depend on every constant here, so none of it may change. It uses only integer
+arithmetic of our own, because the streams of NumPy's and torch's generators may change between versions.
+"""
+
+import functools
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+# Feistel rounds mix a small domain poorly, and sorting it is cheap.
+_MOST_SORTED = 1 << 14
+_ROUND_PAIRS = 4
+
+
+def derive_key(purpose: str, *numbers: int) -> int:
+    """A 64-bit key. Hashed, so that seed 0 at epoch 1 has nothing in common with seed 1 at epoch 0."""
+    text = ":".join([purpose, *map(str, numbers)])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def random_bits(key: int, counters: Indices) -> NDArray[np.uint64]:
+    """The SplitMix64 output for each counter. Distinct counters never give equal values."""
+    bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def uniform(key: int, counters: Indices) -> NDArray[np.float64]:
+    """A number in [0, 1) for each counter."""
+    return (random_bits(key, counters) >> np.uint64(11)) * 2.0**-53
+
+
+def permute(size: int, key: int, positions: Indices) -> Indices:
+    """The values at `positions` of the permutation of range(size) that `key` picks."""
+    if size <= _MOST_SORTED:
+        return _sorted_permutation(size, key)[positions]
+    network = _feistel_network(size, key)
+    values = network.apply(positions)
+    # The network's domain is a little larger than `size`: follow a stray value's cycle back into range.
+    strays = np.flatnonzero(values >= size)
+    while strays.size:
+        values[strays] = network.apply(values[strays])
+        strays = strays[values[strays] >= size]
+    return values
+
+
+def shuffled(size: int, seed: int, epoch: int, positions: Indices) -> Indices:
+    return permute(size, derive_key("shuffle", seed, epoch), positions)
+
+
+def cumulative_shares(weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """What `drawn` takes in place of weights. Raises ValueError if they cannot be drawn from."""
+    check_weights(weights)
+    totals = np.cumsum(weights / weights.max())
+    totals /= totals[-1]
+    return totals
+
+
+def check_weights(weights: NDArray[np.float64]) -> None:
+    bad = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if bad.size:
+        raise ValueError(f"Weights must be finite and not negative, but weight {bad[0]} is {weights[bad[0]]}.")
+    if not weights.any():
+        raise ValueError("All weights are zero, so no row can be drawn.")
+
+
+def drawn(shares: NDArray[np.float64], seed: int, epoch: int, positions: Indices) -> Indices:
+    """An independent weighted draw for each position."""
+    return np.searchsorted(shares, uniform(derive_key("draw", seed, epoch), positions), side="right")
+
+
+@functools.lru_cache(maxsize=64)
+def _sorted_permutation(size: int, key: int) -> Indices:
+    return np.argsort(random_bits(key, np.arange(size)))
+
+
+class _FeistelNetwork:
+    """Permutes the cells of a near-square grid, shifting each column and then each row by a random amount.
+
+    The round functions are tables of about sqrt(size) entries, which is faster than hashing every position.
+    """
+
+    def __init__(self, size: int, key: int) -> None:
+        self._width_bits = (size - 1).bit_length() // 2
+        width = 1 << self._width_bits
+        self._height = -(-size // width)
+
+        def table(round_number: int, entries: int, bound: int) -> NDArray[np.uint64]:
+            return random_bits(derive_key("round", key, round_number), np.arange(entries)) % np.uint64(bound)
+
+        self._rounds = [
+            (table(2 * pair, width, self._height), table(2 * pair + 1, self._height, width))
+            for pair in range(_ROUND_PAIRS)
+        ]
+
+    def apply(self, values: Indices) -> Indices:
+        high, low = values >> self._width_bits, values & ((1 << self._width_bits) - 1)
+        high_bits, low_bits = high.view(np.uint64), low.view(np.uint64)
+        height = np.uint64(self._height)
+        for high_shift, low_mask in self._rounds:
+            high_bits += high_shift.take(low, mode="clip")
+            # The sum modulo the height, without dividing: the difference wraps around unless it is wanted.
+            np.minimum(high_bits, high_bits - height, out=high_bits)
+            low_bits ^= low_mask.take(high, mode="clip")
+        return (high << self._width_bits) | low
+
+
+_feistel_network = functools.lru_cache(maxsize=64)(_FeistelNetwork)
