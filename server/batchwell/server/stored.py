@@ -10,9 +10,7 @@ from batchwell.protocol.description import Description
 class Stored:
     description: Description
     descriptors: tuple[int, ...]  # one for each placement, owned by this object
-    notes: tuple[
-        str, ...
-    ] = ()  # for the start-up table: how it was read, why it lies where it does, its cache
+    notes: tuple[str, ...] = ()  # for the start-up table: how it was read, why it lies where it does, its cache
     warnings: tuple[str, ...] = ()
 
     def close(self) -> None:

@@ -1,0 +1,82 @@
+"""A server process from start to stop: bind, load, serve until a signal."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
+
+import uvloop
+
+from batchwell.server.serving.catalog import Served
+from batchwell.server.serving.host import hosting
+from batchwell.server.settings import Settings
+from batchwell.server.stored import Stored
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def run(settings: Settings, load: Callable[[], Sequence[Stored]], on_ready: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads, so that a signal stops that too."""
+    _raise_descriptor_limit()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _interrupt)
+    with contextlib.suppress(KeyboardInterrupt), _event_loop() as loop:
+        stack = contextlib.AsyncExitStack()
+        try:
+            host = _wait(loop, stack.enter_async_context(hosting(settings)))
+            logger.info("Listening on %s, and loading", host.address, extra={"address": host.address})
+            _wait(loop, host.publish([Served(stored) for stored in load()]))
+            _keep_freed_buffers()
+            on_ready(host.address)
+            while True:
+                time.sleep(0.2)  # another thread may get the signal, which would not end a longer wait
+        finally:
+            _wait(loop, stack.aclose())
+    logger.info("Stopped")
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _event_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="batchwell-loop", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+
+
+def _wait(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
+def _raise_descriptor_limit() -> None:
+    """Each trainer process takes two, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+def _keep_freed_buffers() -> None:
+    """By default glibc returns each frame's memory to the system, and the next one faults it in page by page."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)  # what loading left behind
+        libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)

@@ -1,0 +1,1 @@
+"""The running server: its calls, and what they need."""

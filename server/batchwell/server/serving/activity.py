@@ -1,0 +1,56 @@
+"""What the server is doing, for `batchwell status` and the metrics."""
+
+import contextlib
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+
+import grpc
+
+from batchwell.protocol import limits
+from batchwell.server.serving.refusal import Refusal, invalid
+from batchwell.v1 import batchwell_pb2 as pb
+
+_FORGET_AFTER_SECONDS = 60
+_MOST_TRAINERS = 4096
+_MOST_REPORT_BYTES = 1024
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.open_streams = 0
+        self.sent_bytes: Counter[str] = Counter()  # by dataset
+        self.calls: Counter[tuple[str, str]] = Counter()  # by method and status
+        self._reports: OrderedDict[str, tuple[pb.Progress, float]] = OrderedDict()
+
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[None]:
+        if self.open_streams >= limits.OPEN_STREAMS:
+            raise Refusal(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"The server is at its limit of {limits.OPEN_STREAMS:,} open streams. Try again.",
+            )
+        self.open_streams += 1
+        try:
+            yield
+        finally:
+            self.open_streams -= 1
+
+    def record(self, progress: pb.Progress) -> None:
+        if not progress.id or progress.ByteSize() > _MOST_REPORT_BYTES:
+            raise invalid(f"A report needs an id, and may take {_MOST_REPORT_BYTES:,} bytes at most.")
+        if not 0 <= progress.rows_per_second < float("inf"):
+            raise invalid(f"A rate cannot be {progress.rows_per_second}.")
+        self._reports[progress.id] = progress, time.monotonic()
+        self._reports.move_to_end(progress.id)
+        if len(self._reports) > _MOST_TRAINERS:
+            self._reports.popitem(last=False)
+
+    def trainers(self) -> list[pb.TrainerStatus]:
+        now = time.monotonic()
+        return [
+            pb.TrainerStatus(progress=progress, seconds_since_report=now - reported)
+            for progress, reported in self._reports.values()
+            if now - reported < _FORGET_AFTER_SECONDS
+        ]

@@ -1,0 +1,149 @@
+"""From a request to its frames. A request is checked at once; each frame is made when it is asked for."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from batchwell.protocol import limits, order
+from batchwell.protocol.errors import format_bytes
+from batchwell.protocol.frames import PIECE_ROWS, Piece, write_block
+from batchwell.protocol.schema import ROW_NUMBERS, FieldSpec
+from batchwell.protocol.segments import Bytes, Rows, Segment
+from batchwell.protocol.steps import Deal, LastStep
+from batchwell.server.serving.arrays import ArrayCache
+from batchwell.server.serving.catalog import Served
+from batchwell.server.serving.refusal import invalid
+from batchwell.v1 import batchwell_pb2 as pb
+
+
+def stream_frames(dataset: Served, request: pb.StreamBatchesRequest, arrays: ArrayCache) -> Iterator[bytes]:
+    columns = [ROW_NUMBERS] * request.row_numbers + dataset.fields(request.fields)
+    selection = _selection(dataset, request.selection, arrays)
+    deal = _deal(request, len(selection))
+    rows_at = _epoch_order(request, selection, arrays)
+    count = deal.count(request.position)
+    if request.HasField("steps"):
+        count = min(count, request.steps)
+    batch_bytes = _checked_batch_bytes(columns, max(deal.sizes(request.position, min(count, 1)), default=0))
+    per_block = max(min(limits.FRAME_BYTES // max(batch_bytes, 1), PIECE_ROWS // deal.batch_size), 1)
+
+    def frames() -> Iterator[bytes]:
+        for done in range(0, count, per_block):
+            position = request.position + done * deal.round_rows
+            sizes = deal.sizes(position, min(per_block, count - done))
+            yield from _block_frames(dataset.segment, columns, sizes, functools.partial(block_rows, position))
+
+    def block_rows(position: int, start: int, stop: int) -> Rows:
+        return rows_at(deal.positions(position, start, stop))
+
+    return frames()
+
+
+def read_frames(dataset: Served, request: pb.ReadRowsRequest) -> Iterator[bytes]:
+    columns = dataset.fields(request.fields)
+    if not 1 <= len(request.rows) <= limits.READ_ROWS:
+        raise invalid(f"ReadRows takes from 1 to {limits.READ_ROWS:,} rows, not {len(request.rows):,}.")
+    rows = np.array(request.rows, np.uint64)
+    _check_row(dataset, int(rows.max()))
+    _checked_batch_bytes(columns, len(rows))
+    return _block_frames(dataset.segment, columns, [len(rows)], lambda a, b: rows[a:b].view(np.int64))
+
+
+def _block_frames(
+    segment: Segment, columns: Sequence[FieldSpec], sizes: list[int], rows_of: Callable[[int, int], Rows]
+) -> Iterator[bytes]:
+    names = [column.name for column in columns if column is not ROW_NUMBERS]
+
+    def rows_read_ahead(start: int, stop: int) -> Rows:
+        rows = rows_of(start, stop)
+        segment.read_ahead(names, rows)
+        return rows
+
+    # Most blocks are small enough to have all their row numbers computed once, for every column.
+    block_rows = rows_read_ahead(0, sum(sizes)) if sum(sizes) <= PIECE_ROWS else None
+
+    def fill(piece: Piece, out: Bytes) -> None:
+        if block_rows is None:
+            rows = rows_read_ahead(piece.start, piece.stop)
+        else:
+            rows = block_rows[piece.start : piece.stop]
+        if piece.column is ROW_NUMBERS:
+            out[:] = rows.view(np.uint8).reshape(out.shape)
+        else:
+            segment.take(piece.column.name, rows, out, piece.skip)
+
+    yield from write_block(columns, sizes, fill)
+
+
+def _selection(dataset: Served, selection: pb.Selection, arrays: ArrayCache) -> range | Rows:
+    if selection.HasField("array"):
+        array = arrays.get(pb.ARRAY_KIND_ROWS, selection.array)
+        _check_row(dataset, array.highest_row)
+        return array.values
+    if not selection.HasField("range"):
+        return range(dataset.description.schema.rows)
+    start, count, step = selection.range.start, selection.range.count, selection.range.step or 1
+    rows = range(start, start + count * step, step)
+    if not rows:
+        return range(0)
+    _check_row(dataset, rows[0])
+    _check_row(dataset, rows[-1])
+    return rows
+
+
+def _deal(request: pb.StreamBatchesRequest, rows: int) -> Deal:
+    try:
+        return Deal(
+            rows,
+            request.batch_size,
+            LastStep(request.last_step or LastStep.PAD_STEPS),
+            request.rank,
+            request.world_size or 1,
+            request.worker,
+            request.workers or 1,
+        )
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def _epoch_order(
+    request: pb.StreamBatchesRequest, selection: range | Rows, arrays: ArrayCache
+) -> Callable[[order.Indices], Rows]:
+    """The function from positions in the epoch to row numbers in the dataset."""
+    shares = None
+    if request.weights:
+        if not request.shuffle:
+            raise invalid("Weights need shuffle: they make each position a random draw.")
+        shares = arrays.get(pb.ARRAY_KIND_WEIGHTS, request.weights).values
+        if len(shares) != len(selection):
+            raise invalid(f"There are {len(shares):,} weights for {len(selection):,} rows.")
+
+    def rows_at(indices: order.Indices) -> Rows:
+        if shares is not None:
+            indices = order.drawn(shares, request.seed, request.epoch, indices)
+        elif request.shuffle:
+            indices = order.shuffled(len(selection), request.seed, request.epoch, indices)
+        if isinstance(selection, range):
+            return selection.start + selection.step * indices
+        return selection[indices]
+
+    return rows_at
+
+
+def _check_row(dataset: Served, row: int) -> None:
+    description = dataset.description
+    if not 0 <= row < description.schema.rows:
+        raise invalid(f"There is no row {row:,} in {description.name!r}, which has {description.schema.rows:,}.")
+
+
+def _checked_batch_bytes(columns: Sequence[FieldSpec], rows: int) -> int:
+    if not columns:
+        raise invalid("The request names no field.")
+    size = rows * sum(column.row_bytes for column in columns)
+    if size > limits.BATCH_BYTES:
+        raise invalid(
+            f"A batch of {rows:,} rows takes {format_bytes(size)}, and the limit on the wire is "
+            f"{format_bytes(limits.BATCH_BYTES)}. Use a smaller batch size, or fewer fields."
+        )
+    return size

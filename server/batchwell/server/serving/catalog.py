@@ -1,0 +1,59 @@
+"""The datasets that a server holds."""
+
+from collections.abc import Sequence
+
+import grpc
+
+from batchwell.protocol.calls import LOADING
+from batchwell.protocol.errors import unknown_name
+from batchwell.protocol.schema import FieldSpec
+from batchwell.protocol.segments import map_segment
+from batchwell.server.serving.refusal import Refusal, invalid
+from batchwell.server.stored import Stored
+from batchwell.v1 import batchwell_pb2 as pb
+
+
+class Served:
+    """A dataset, mapped read-only as a trainer would map it."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.description = stored.description
+        self.info = self.description.to_proto()
+        self.descriptors = stored.descriptors
+        self.segment = map_segment(stored.descriptors[0], self.description.schema, self.description.placements[0])
+
+    def fields(self, names: Sequence[str]) -> list[FieldSpec]:
+        if len(set(names)) != len(names):
+            raise invalid("A field is named twice.")
+        try:
+            return [self.description.field_named(name) for name in names]
+        except ValueError as error:
+            raise invalid(str(error)) from None
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.loading = True
+        self.datasets: dict[str, Served] = {}
+
+    def publish(self, datasets: Sequence[Served]) -> None:
+        self.datasets = {each.description.name: each for each in datasets}
+        self.loading = False
+
+    def require_loaded(self) -> None:
+        if self.loading:
+            raise Refusal(grpc.StatusCode.UNAVAILABLE, f"{LOADING} its datasets")
+
+    def find(self, wanted: pb.DatasetRef) -> Served:
+        self.require_loaded()
+        name = next(iter(self.datasets)) if not wanted.name and len(self.datasets) == 1 else wanted.name
+        found = self.datasets.get(name)
+        if found is None:
+            code = grpc.StatusCode.FAILED_PRECONDITION if wanted.fingerprint else grpc.StatusCode.NOT_FOUND
+            raise Refusal(code, unknown_name("dataset", name, self.datasets))
+        if wanted.fingerprint not in ("", found.description.fingerprint):
+            raise Refusal(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"{name!r} has the fingerprint {found.description.fingerprint}, not {wanted.fingerprint[:80]}.",
+            )
+        return found

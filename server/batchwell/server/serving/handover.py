@@ -1,0 +1,118 @@
+"""The Unix socket on which trainers trade tickets for segments' descriptors."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import stat
+import tempfile
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from batchwell.protocol import handles
+from batchwell.protocol.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_TICKET_SECONDS = 30
+_MOST_TICKETS = 65_536
+_GREETING_SECONDS = 5
+_STALE_AFTER_SECONDS = 5  # a younger socket may be between bind and listen
+
+
+class Handover:
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = (folder or _default_folder()).absolute()
+        self.socket_name = handles.new_socket_name()
+        self.attached = 0
+        self._must_own_folder = folder is None
+        self._tickets: OrderedDict[bytes, tuple[int, float]] = OrderedDict()  # descriptor, expiry
+
+    def issue(self, descriptor: int) -> bytes:
+        now = time.monotonic()
+        while self._tickets and (len(self._tickets) >= _MOST_TICKETS or next(iter(self._tickets.values()))[1] < now):
+            self._tickets.popitem(last=False)
+        ticket = secrets.token_bytes(32)
+        self._tickets[ticket] = descriptor, now + _TICKET_SECONDS
+        return ticket
+
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        with handles.new_socket() as listener:
+            try:
+                self._bind(listener)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot make a socket in {self.folder}: {error.strerror}. "
+                    f"Name a folder that you can write with --socket-dir or {handles.SOCKET_DIR_VARIABLE}."
+                ) from None
+            accepting = asyncio.create_task(self._accept(listener))
+            try:
+                yield
+            finally:
+                (self.folder / self.socket_name).unlink(missing_ok=True)
+                accepting.cancel()
+                await asyncio.wait([accepting])
+
+    def _bind(self, listener: socket.socket) -> None:
+        with contextlib.suppress(FileExistsError):
+            self.folder.mkdir(parents=True)
+            self.folder.chmod(0o755)
+        found = self.folder.lstat()
+        if self._must_own_folder and (found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode)):
+            raise PermissionError(0, "it is a link, or another user's")
+        _remove_stale_sockets(self.folder)
+        with handles.short_path(self.folder, self.socket_name) as path:
+            listener.bind(path)
+            os.chmod(path, 0o666)  # the ticket authorises, so that trainers may run as any user
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        async with asyncio.TaskGroup() as visitors:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+                except OSError as error:  # out of descriptors, most likely
+                    logger.warning("Cannot accept a trainer on the handle socket: %s", error)
+                    await asyncio.sleep(1)
+                else:
+                    visitors.create_task(self._attend(connection))
+
+    async def _attend(self, connection: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with connection, contextlib.suppress(OSError):  # TimeoutError is one
+            async with asyncio.timeout(_GREETING_SECONDS):
+                ticket = await loop.sock_recv(connection, handles.MESSAGE_BYTES)
+            descriptor, expiry = self._tickets.pop(ticket, (-1, -1.0))
+            if expiry < time.monotonic():
+                handles.refuse(connection, "the ticket is unknown, used or expired: get one from Attach")
+                return
+            handles.grant(connection, descriptor)
+            self.attached += 1
+            try:
+                await loop.sock_recv(connection, 1)  # the trainer learns of our end when this closes
+            finally:
+                self.attached -= 1
+
+
+def _default_folder() -> Path:
+    return Path(tempfile.gettempdir()) / f"batchwell-{os.geteuid()}"
+
+
+def _remove_stale_sockets(folder: Path) -> None:
+    """Tidy up after servers that were killed."""
+    for path in folder.glob("batchwell-*.sock"):
+        with contextlib.suppress(OSError), handles.new_socket() as probe:
+            found = path.lstat()
+            if stat.S_ISSOCK(found.st_mode) and time.time() - found.st_mtime > _STALE_AFTER_SECONDS:
+                probe.setblocking(False)
+                try:
+                    with handles.short_path(folder, path.name) as short:
+                        probe.connect(short)
+                except ConnectionRefusedError:
+                    path.unlink()

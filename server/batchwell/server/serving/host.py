@@ -1,0 +1,81 @@
+"""Everything that listens, started and stopped together."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from batchwell.protocol import calls
+from batchwell.server.serving import listening
+from batchwell.server.serving.catalog import Served
+from batchwell.server.serving.dispatch import handler_for
+from batchwell.server.serving.handover import Handover
+from batchwell.server.serving.service import Service
+from batchwell.server.settings import Settings
+
+_GRACE_SECONDS = 2
+_MOST_GATHERERS = 16
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or two servers would share a port and split its trainers
+    # Trainers ping to notice a frozen server.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # We ping to free the streams of trainers whose machines vanished.
+    ("grpc.keepalive_time_ms", 120_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    address: str
+    _service: Service
+    _health: health.aio.HealthServicer  # type: ignore[name-defined]
+
+    async def publish(self, datasets: Sequence[Served]) -> None:
+        self._service.catalog.publish(datasets)
+        await self.set_health(health_pb2.HealthCheckResponse.SERVING)
+
+    async def set_health(self, status: int) -> None:
+        for name in ("", calls.SERVICE):
+            await self._health.set(name, status)
+
+
+@contextlib.asynccontextmanager
+async def hosting(settings: Settings) -> AsyncIterator[Host]:
+    """Listen, and answer that the server is loading until its datasets are published."""
+    address = listening.free_address(settings.listen, "--listen")
+    listening.check_access(address, settings)
+    credentials = listening.tls_credentials(settings)
+
+    async with contextlib.AsyncExitStack() as stack:
+        threads = min(len(os.sched_getaffinity(0)), _MOST_GATHERERS)
+        gatherers = stack.enter_context(ThreadPoolExecutor(max(threads, 2), "batchwell-gather"))
+        service = Service(Handover(settings.socket_dir), gatherers)
+        await stack.enter_async_context(service.handover.listening())
+
+        server = grpc.aio.server(handlers=[handler_for(service, settings.token)], options=_OPTIONS)
+        health_service = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        reflection.enable_server_reflection((calls.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+        try:
+            if credentials:
+                port = server.add_secure_port(str(address), credentials)
+            else:
+                port = server.add_insecure_port(str(address))
+        except RuntimeError:  # taken since we tried it
+            raise listening.port_in_use(settings.listen, "--listen") from None
+
+        host = Host(str(address._replace(port=port)), service, health_service)
+        await host.set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await server.start()
+        stack.push_async_callback(server.stop, _GRACE_SECONDS)
+        stack.push_async_callback(health_service.enter_graceful_shutdown)
+        yield host

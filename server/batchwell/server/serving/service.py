@@ -1,0 +1,89 @@
+"""The calls of batchwell.proto. Their names are the contract's."""
+
+import asyncio
+import importlib.metadata
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Executor
+
+from batchwell.protocol.handles import host_id
+from batchwell.server.serving.activity import Activity
+from batchwell.server.serving.arrays import ArrayCache
+from batchwell.server.serving.batches import read_frames, stream_frames
+from batchwell.server.serving.catalog import Catalog, Served
+from batchwell.server.serving.handover import Handover
+from batchwell.server.serving.refusal import invalid
+from batchwell.v1 import batchwell_pb2 as pb
+
+Send = Callable[[bytes], Awaitable[None]]
+
+
+class Service:
+    def __init__(self, handover: Handover, gatherers: Executor) -> None:
+        self.catalog = Catalog()
+        self.arrays = ArrayCache()
+        self.activity = Activity()
+        self.handover = handover
+        self._gatherers = gatherers
+        self._host_id = host_id()
+        self._release = _release()
+
+    async def ListDatasets(self, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
+        self.catalog.require_loaded()
+        datasets = [each.info for each in self.catalog.datasets.values()]
+        return pb.ListDatasetsResponse(datasets=datasets, host_id=self._host_id)
+
+    async def GetStatus(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
+        return pb.GetStatusResponse(
+            version=self._release,
+            uptime_seconds=time.monotonic() - self.activity.started,
+            loading=self.catalog.loading,
+            datasets=[each.info for each in self.catalog.datasets.values()],
+            trainers=self.activity.trainers(),
+            open_streams=self.activity.open_streams,
+        )
+
+    async def Attach(self, request: pb.AttachRequest) -> pb.AttachResponse:
+        dataset = self.catalog.find(request.dataset)
+        for placement, descriptor in zip(dataset.info.placements, dataset.descriptors, strict=True):
+            if (placement.location, placement.gpu_uuid) == (request.location, request.gpu_uuid):
+                return pb.AttachResponse(
+                    placement=placement,
+                    socket_dir=str(self.handover.folder),
+                    socket_name=self.handover.socket_name,
+                    ticket=self.handover.issue(descriptor),
+                )
+        labels = " and ".join(placement.label for placement in dataset.info.placements)
+        raise invalid(f"{dataset.info.name!r} has no copy at that location. It lies in {labels}.")
+
+    async def StreamBatches(self, request: pb.StreamBatchesRequest, send: Send) -> None:
+        dataset = self.catalog.find(request.dataset)
+        await self._stream(dataset, stream_frames(dataset, request, self.arrays), send)
+
+    async def ReadRows(self, request: pb.ReadRowsRequest, send: Send) -> None:
+        dataset = self.catalog.find(request.dataset)
+        await self._stream(dataset, read_frames(dataset, request), send)
+
+    async def PutArray(self, requests: AsyncIterator[pb.PutArrayRequest]) -> pb.PutArrayResponse:
+        await self.arrays.put(requests)
+        return pb.PutArrayResponse()
+
+    async def ReportProgress(self, request: pb.ReportProgressRequest) -> pb.ReportProgressResponse:
+        self.activity.record(request.progress)
+        return pb.ReportProgressResponse()
+
+    async def _stream(self, dataset: Served, frames: Iterator[bytes], send: Send) -> None:
+        # One frame at a time: a stalled trainer holds one frame and no thread, and a greedy one queues for
+        # the gatherers behind everyone else.
+        loop = asyncio.get_running_loop()
+        with self.activity.stream():
+            while frame := await loop.run_in_executor(self._gatherers, next, frames, b""):
+                await send(frame)
+                self.activity.sent_bytes[dataset.description.name] += len(frame)
+
+
+def _release() -> str:
+    try:
+        return importlib.metadata.version("batchwell")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
