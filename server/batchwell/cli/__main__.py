@@ -1,0 +1,3 @@
+from batchwell.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""What a command was asked to do, once flags, variables and the TOML file are laid over each other."""
+
+import contextlib
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from batchwell.cli import config_file, options
+from batchwell.cli.config_file import ConfigFile
+from batchwell.cli.options import Values
+from batchwell.protocol.errors import InputError, unknown_name
+from batchwell.server.settings import Settings
+
+if TYPE_CHECKING:
+    from batchwell.server.inputs import ReadOptions
+    from batchwell.server.plan import Recipe
+
+_LONGEST_TOKEN = 4096
+
+
+@dataclass(frozen=True)
+class Configuration:
+    flags: Values
+    variables: Values
+    file: ConfigFile
+
+    @classmethod
+    def gather(cls, flags: Values) -> "Configuration":
+        flags, variables = options.from_flags(flags), options.from_variables()
+        path = (variables | flags).get("config")
+        return cls(flags, variables, config_file.read(path) if path else ConfigFile())
+
+    @property
+    def values(self) -> Values:
+        return self.file.values | self.variables | self.flags
+
+    def settings(self) -> Settings:
+        values: Values = self.values | {"token": self._token()}
+        return Settings(**{each.name: values[each.name] for each in fields(Settings) if each.name in values})
+
+    def recipes(self) -> list["Recipe"]:
+        from batchwell.server.inputs import recipes_from_sources
+
+        sources = self.values.get("sources")
+        if not sources:
+            raise InputError(
+                "There is nothing to serve. Name a file or a folder of images, as in 'batchwell serve "
+                "train.h5', or list 'sources' in a --config file."
+            )
+        common = self._read_options()
+        overrides = {name: self._read_options(name) for name in self.file.datasets}
+        from_file = "sources" not in self.variables | self.flags
+        with contextlib.chdir(self.file.path.parent) if from_file and self.file.path else contextlib.nullcontext():
+            names = [recipe.name for recipe in recipes_from_sources(sources, common)]
+            recipes = recipes_from_sources(
+                sources, common, {name: each for name, each in overrides.items() if name in names}
+            )
+        for name in overrides:
+            if name not in names and name not in self.file.sourced:
+                raise InputError(
+                    f"{self.file.path}: [datasets.{name}] has no 'source', and sets options for nothing. "
+                    + unknown_name("dataset", name, names)
+                )
+        return recipes
+
+    def _read_options(self, dataset: str | None = None) -> "ReadOptions":
+        from batchwell.server.inputs import ReadOptions
+
+        def parse(values: Values) -> ReadOptions:
+            return ReadOptions.parse(**{option.name: values.get(option.name) for option in options.READING})
+
+        in_file = self.file.values | (self.file.datasets[dataset] if dataset is not None else {})
+        table = "" if dataset is None else f", [datasets.{dataset}]"
+        for where, values in (
+            (f"{self.file.path}{table}", in_file),
+            ("A BATCHWELL_* variable", self.variables),
+        ):
+            try:
+                parse(values)
+            except InputError as error:  # which speaks of the flag
+                raise InputError(f"{where}: {str(error).removeprefix('--')}") from None
+        return parse(in_file | self.variables | self.flags)
+
+    def _token(self) -> str | None:
+        variable = os.environ.get("BATCHWELL_TOKEN", "").strip()
+        if path := (self.variables | self.flags).get("token_file"):
+            return _read_token(path)
+        if not variable and (path := self.file.values.get("token_file")):
+            return _read_token(path)
+        return variable or None
+
+
+def _read_token(path: Path) -> str:
+    with path.open("rb") as file:
+        content = file.read(_LONGEST_TOKEN + 1)
+    token = content.decode("utf-8-sig", "replace").strip()
+    if not token:
+        raise InputError(f"The token file {path} is empty. Write a token into it: openssl rand -hex 32")
+    if len(content) > _LONGEST_TOKEN or not (token.isascii() and token.isprintable()):
+        raise InputError(f"The token file {path} must hold one line of at most {_LONGEST_TOKEN:,} ASCII characters.")
+    return token

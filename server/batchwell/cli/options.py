@@ -1,0 +1,152 @@
+"""The one table of options. Each entry gives a flag, a BATCHWELL_* variable and a key of the TOML file."""
+
+import enum
+import inspect
+import os
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchwell.protocol.errors import InputError
+
+Values = dict[str, Any]  # by option name, and only those that were given
+Command = Callable[..., None]
+
+_TRUTHS = dict.fromkeys(["1", "true", "yes", "on"], True) | dict.fromkeys(["0", "false", "no", "off"], False)
+
+
+class Kind(enum.Enum):
+    TEXT = enum.auto()
+    PATH = enum.auto()
+    SWITCH = enum.auto()
+    LIST = enum.auto()  # the flag may be repeated
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: Kind
+    metavar: str | None
+    help: str
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return f"BATCHWELL_{self.name.upper()}"
+
+
+SOURCES = Option(
+    "sources",
+    Kind.LIST,
+    "SOURCE",
+    "A file, a glob of shards or a folder of images: train.h5, test=digits.h5:test, pets=photos/, mnist/x=images.npy.",
+)
+CONFIG = Option("config", Kind.PATH, "FILE.toml", "Take sources and options from this file.")
+LOG_FORMAT = Option("log_format", Kind.TEXT, "plain|json", "Of the log on standard error.")
+
+SERVING = (
+    Option("listen", Kind.TEXT, "HOST:PORT", "127.0.0.1:50051 by default. Port 0 picks a free one."),
+    Option("device", Kind.TEXT, "DEVICE", "Where the data lies: auto (default), cpu, disk, cuda:0,cuda:1..."),
+    Option("cache_dir", Kind.PATH, "FOLDER", "Keep decoded datasets here, for quick restarts."),
+    Option("socket_dir", Kind.PATH, "FOLDER", "For the socket through which local trainers map the data."),
+    Option("metrics", Kind.TEXT, "HOST:PORT", "Serve Prometheus metrics here."),
+    LOG_FORMAT,
+)
+ACCESS = (
+    Option("token_file", Kind.PATH, "FILE", "Holds the token that trainers need. Or set BATCHWELL_TOKEN."),
+    Option("insecure", Kind.SWITCH, None, "Allow an address beyond loopback with no token."),
+    Option("tls_cert", Kind.PATH, "FILE", "The server's certificate chain (PEM)."),
+    Option("tls_key", Kind.PATH, "FILE", "The certificate's private key (PEM)."),
+    Option("tls_client_ca", Kind.PATH, "FILE", "Admit only trainers with a certificate from this authority."),
+)
+READING = (
+    Option("dtype", Kind.LIST, "[FIELD=]TYPE", "Store that field, or all floating fields, as TYPE."),
+    Option("classes", Kind.LIST, "FIELD[=A,B,...]", "Turn a field's values into class codes 0..K-1."),
+    Option("sample_axis", Kind.LIST, "[FIELD=]first|last", "Where the samples lie."),
+    Option("axes", Kind.TEXT, "matlab|hdf5", "A v7.3 file in MATLAB's axis order (default), or h5py's."),
+    Option("stack", Kind.LIST, "NAME=GLOB[,GLOB]", "Join scalar columns into one vector."),
+    Option("image_size", Kind.TEXT, "HxW", "Resize an image's shorter side and crop the centre."),
+    Option("image_mode", Kind.TEXT, "grey|rgb|rgba|palette", "The channels of decoded images."),
+    Option("label_from_name", Kind.TEXT, "REGEX", "An image's label is the first group matched in its name."),
+    Option("skip_bad", Kind.SWITCH, None, "Leave out images that cannot be decoded."),
+)
+ALL = (SOURCES, CONFIG, *SERVING, *ACCESS, *READING)
+
+
+def takes(**panels: Iterable[Option]) -> Callable[[Command], Command]:
+    """Show typer the sources, `--config` and these options in place of a command's `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [
+            _parameter(SOURCES, None),
+            _parameter(CONFIG, None),
+            *(each for each in signature.parameters.values() if each.kind is each.KEYWORD_ONLY),
+            *(_parameter(option, panel) for panel, options in panels.items() for option in options),
+        ]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(option: Option, panel: str | None) -> inspect.Parameter:
+    shown: dict[str, Any] = {"metavar": option.metavar, "help": option.help, "show_default": False}
+    if option is SOURCES:
+        info = typer.Argument(**shown)
+    else:
+        flag = f"--{option.key}/--no-{option.key}" if option.kind is Kind.SWITCH else f"--{option.key}"
+        info = typer.Option(flag, rich_help_panel=panel, **shown)
+    # A path stays text here, so that a missing or unreadable one gets our message and not a usage error.
+    parsed: Any = {Kind.SWITCH: bool, Kind.LIST: list[str]}.get(option.kind, str)
+    annotation = Annotated[parsed | None, info]
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def from_flags(flags: Values) -> Values:
+    values = {}
+    for option in ALL:
+        value = flags.get(option.name)
+        if value == "":  # most likely a shell variable that was never set
+            raise InputError(f"--{option.key} is empty. Give it a value, or leave it out.")
+        if value not in (None, []):
+            values[option.name] = _path(value) if option.kind is Kind.PATH else value
+    return values
+
+
+def from_variables() -> Values:
+    return {option.name: value for option in ALL if (value := variable(option)) is not None}
+
+
+def variable(option: Option) -> Any:
+    """An empty variable counts as unset, as Compose files and Kubernetes manifests expect."""
+    text = os.environ.get(option.variable, "")
+    if not text.strip():
+        return None
+    match option.kind:
+        case Kind.PATH:
+            return _path(text)
+        case Kind.SWITCH:
+            if (truth := _TRUTHS.get(text.strip().lower())) is None:
+                raise InputError(f"{option.variable} is {text!r}. Set it to true or false.")
+            return truth
+        case Kind.LIST:
+            try:
+                return shlex.split(text)
+            except ValueError as error:
+                raise InputError(
+                    f"{option.variable} is split into words as by a shell, which fails: {error}."
+                ) from None
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))  # a shell leaves the ~ of --cache-dir=~/cache alone

@@ -1,0 +1,83 @@
+"""`batchwell serve`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from batchwell.cli import options
+from batchwell.cli.configuration import Configuration
+from batchwell.server import logs
+
+if TYPE_CHECKING:
+    from batchwell.server.stored import Stored
+
+
+@options.takes(Serving=options.SERVING, Access=options.ACCESS, Reading=options.READING)
+def serve(**flags: Any) -> None:
+    """Load datasets and serve them until stopped.
+
+    Each option is also a variable and a TOML key: --cache-dir, BATCHWELL_CACHE_DIR, cache-dir.
+    """
+    # Before the file is read, so that its faults are reported in the right format too.
+    logs.configure(flags["log_format"] or options.variable(options.LOG_FORMAT) or "plain")
+    configuration = Configuration.gather(flags)
+    values = configuration.values
+    logs.configure(values.get("log_format", "plain"))
+    settings, recipes = configuration.settings(), configuration.recipes()
+    datasets: list[Stored] = []
+
+    def load() -> list["Stored"]:
+        from batchwell.server.progress import show_progress
+        from batchwell.server.storage import store
+
+        device, cache_dir = values.get("device", "auto"), values.get("cache_dir")
+        with show_progress() as progress:
+            datasets.extend(store(recipes, device=device, cache_dir=cache_dir, progress=progress))
+        return datasets
+
+    def on_ready(address: str) -> None:
+        (_log if logs.is_json() else _print)(datasets)
+        print(f"ready on {address}", flush=True)
+
+    from batchwell.server.lifecycle import run
+
+    run(settings, load, on_ready)
+
+
+def _print(datasets: Sequence["Stored"]) -> None:
+    from batchwell.cli import report
+    from batchwell.server.terminal import plain_console
+
+    console = plain_console()
+    for stored in datasets:
+        description = stored.description
+        report.print_dataset(
+            console,
+            description.name,
+            description.schema,
+            left_out=description.left_out,
+            notes=stored.notes,
+            warnings=stored.warnings,
+            places=[placement.label for placement in description.placements],
+        )
+    report.print_warnings(console, _class_warnings(datasets))
+
+
+def _log(datasets: Sequence["Stored"]) -> None:
+    from batchwell.cli import report
+
+    for stored in datasets:
+        description = stored.description
+        name, places = description.name, [placement.label for placement in description.placements]
+        facts = report.as_json(description.schema, left_out=description.left_out, notes=stored.notes)
+        facts |= {"dataset": name, "placements": places}
+        logs.log.info("%s", report.headline(name, description.schema, places), extra=facts)
+        for warning in stored.warnings:
+            logs.log.warning("%s", warning, extra={"dataset": name})
+    for warning in _class_warnings(datasets):
+        logs.log.warning("%s", warning)
+
+
+def _class_warnings(datasets: Sequence["Stored"]) -> list[str]:
+    from batchwell.server.inputs import class_warnings
+
+    return class_warnings([(each.description.name, each.description.schema) for each in datasets])
