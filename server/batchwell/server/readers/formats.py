@@ -70,8 +70,23 @@ def _is_idx(probe: Probe) -> bool:
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in b"\x08\x09\x0b\x0c\x0d\x0e" and head[3] > 0
 
 
+def _is_arrow(probe: Probe) -> bool:
+    """A stream has no signature, only a marker, a length and the offset of its schema."""
+    head = probe.head
+    return head.startswith(b"ARROW1\0\0") or (head.startswith(b"\xff" * 4) and head[9:12] == b"\0\0\0")
+
+
+def _is_text(probe: Probe) -> bool:
+    head = probe.unzipped
+    controls = sum(byte < 32 and byte not in b"\t\n\r" for byte in head)
+    return head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")) or 20 * controls < len(head)
+
+
 # The first to recognise a file reads it, so formats without a signature come last.
 FORMATS = (
+    Format("a folder of images", "images", lambda probe: not probe.head),
+    Format("Parquet", "parquet", lambda probe: probe.head.startswith(b"PAR1\x15")),
+    Format("Arrow", "arrow", _is_arrow),
     Format("MATLAB v7.3", "matlab73", lambda probe: probe.head.startswith(b"MATLAB 7.3")),
     Format("MATLAB v5", "matlab5", lambda probe: probe.head[124:128] in (b"\0\x01IM", b"\x01\0MI")),
     Format(".npy", "npy", lambda probe: probe.unzipped.startswith(b"\x93NUMPY")),
@@ -81,6 +96,7 @@ FORMATS = (
     Format("HDF5 or netCDF-4", "hdf5", _is_hdf5),
     Format("MATLAB v4", "matlab4", _is_matlab4),
     Format("IDX", "idx", _is_idx),
+    Format("CSV or TSV", "csv", _is_text, has_signature=False),
 )
 
 # Files that people do try, by their first bytes, and what to do with each.

@@ -17,10 +17,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DType
+from batchwell.protocol.errors import InputError
 from batchwell.server.readers.tiles import Region, copy
 
 MOST_CLASSES = 65_536  # text with more distinct values is left out
 LONE_ARRAY = "data"  # the name of an array that its file does not name
+
+
+class Unservable(InputError):
+    """Why one array is left out, as in "it is empty.". `Array.classes` may raise it."""
 
 
 @dataclass(frozen=True)

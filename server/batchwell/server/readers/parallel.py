@@ -9,9 +9,7 @@ Item = TypeVar("Item")
 
 # Each thread may hold a few blocks, so their number bounds a load's memory.
 _MOST_THREADS = 32
-CORES = min(
-    len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_THREADS
-)
+CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MOST_THREADS)
 
 _spare_cores = threading.Semaphore(CORES - 1)
 

@@ -1,0 +1,123 @@
+"""Running a plan: every reader writes through a target that places, converts and checks its values."""
+
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.protocol.errors import InputError
+from batchwell.server.inputs.casting import UnfitValue, as_numbers, cast
+from batchwell.server.inputs.columns import Piece, Shard
+from batchwell.server.inputs.fields import Field
+from batchwell.server.inputs.layout import FIRST
+from batchwell.server.plan import Sink
+from batchwell.server.readers.interface import Target
+from batchwell.server.readers.parallel import in_parallel
+from batchwell.server.readers.tiles import Region, copy, shape_of
+
+
+class Load:
+    """One pass of a dataset's fields into a sink."""
+
+    def __init__(self, fields: Sequence[Field], sink: Sink) -> None:
+        self._fields = fields
+        self._sink = sink
+        self._failures: list[BaseException] = []
+        self._missing: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def run(self) -> list[str]:
+        """Write every element, and return notes on what was found."""
+        targets: dict[Shard, dict[str, Target]] = defaultdict(dict)
+        for field in self._fields:
+            for slot, column in enumerate(field.columns):
+                for piece in column.pieces:
+                    axes = range(len(piece.array.shape))
+                    order = tuple(axes) if piece.axis == FIRST else (axes[-1], *axes[:-1])
+                    block = partial(self._block, field, slot, piece)
+                    targets[piece.shard][piece.array.name] = Target(block, order)
+
+        def read(shard: Shard) -> None:
+            try:
+                shard.read(targets[shard])
+            except BaseException as error:
+                self._failures.append(error)
+
+        in_parallel(read, (shard for shard in targets if not self._failures))
+        if self._failures:
+            raise self._failures[0]
+        return [
+            f"{name!r} has {count:,} missing value{'s' * (count > 1)}, stored as NaN."
+            for name in (field.spec.name for field in self._fields)
+            if (count := self._missing[name])
+        ]
+
+    @contextmanager
+    def _block(self, field: Field, slot: int, piece: Piece, region: Region) -> Iterator[NDArray[Any]]:
+        if self._failures:
+            raise InputError("The load was stopped.")
+        encode = field.coding.encoders.get(piece) if field.coding else None
+        source, stored = piece.array.dtype, field.spec.dtype
+        if encode is None and source == stored:
+            with self._place(field, slot, piece, region) as block:
+                yield block
+                self._inspect(field, piece, block)
+            return
+
+        values = np.empty(shape_of(region), source.carrier)
+        yield values
+        self._inspect(field, piece, values)
+        values = as_numbers(values, source)
+        try:
+            values = cast(encode(values) if encode else values, stored, may_round=field.may_round)
+        except UnfitValue as unfit:
+            row = region[piece.axis].start + unfit.index[piece.axis]
+            error = InputError(f"{piece} holds {unfit.value!r} in row {row:,}, {unfit.complaint}")
+            self._failures.append(error)
+            raise error from None
+        with self._place(field, slot, piece, region) as block:
+            copy(block, values)
+
+    @contextmanager
+    def _place(self, field: Field, slot: int, piece: Piece, region: Region) -> Iterator[NDArray[Any]]:
+        """The sink's block for a region of the piece, with the piece's own axes."""
+        rows, *within = region if piece.axis == FIRST else (region[-1], *region[:-1])
+        rows = slice(piece.first_row + rows.start, piece.first_row + rows.stop)
+        if field.is_stack:
+            within = [slice(slot, slot + 1)]
+        with self._sink_block(field.spec.name, (rows, *within[: len(field.spec.shape)])) as block:
+            if field.is_stack or math.prod(field.spec.shape) == 1:
+                block = block[(slice(None), *[0] * (block.ndim - 1), *[None] * (len(region) - 1))]
+            yield block if piece.axis == FIRST else np.moveaxis(block, 0, -1)
+
+    @contextmanager
+    def _sink_block(self, name: str, region: Region) -> Iterator[NDArray[Any]]:
+        """What the sink raises is kept as it is, since a reader above would blame it on the file."""
+        with ExitStack() as lent:
+            with self._noting_failure():
+                block = lent.enter_context(self._sink.block(name, region))
+            yield block
+            with self._noting_failure():
+                lent.close()
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._failures.append(error)
+            raise
+
+    def _inspect(self, field: Field, piece: Piece, values: NDArray[Any]) -> None:
+        if values.dtype == bool:  # a file may say true with any byte but 0, and torch only with 1
+            np.minimum(values.view(np.uint8), 1, out=values.view(np.uint8))
+        elif piece.array.marks_missing:
+            count = int(np.count_nonzero(np.isnan(values)))
+            with self._lock:
+                self._missing[field.spec.name] += count

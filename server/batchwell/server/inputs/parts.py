@@ -1,0 +1,208 @@
+"""From the shards of one SOURCE to columns of one length."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchwell.protocol.errors import InputError
+from batchwell.server.inputs.casting import common_type
+from batchwell.server.inputs.columns import Column, Piece, Remarks, Shard
+from batchwell.server.inputs.layout import AXES, FIRST, LAST, Layout, format_shape, lay_out, sample_shape
+from batchwell.server.inputs.selection import Selection, groups_of, select
+from batchwell.server.inputs.settings import FieldSettings
+from batchwell.server.inputs.source import Location
+from batchwell.server.readers.interface import Array
+
+_MOST_NAMES_QUOTED = 8
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one SOURCE gives a dataset."""
+
+    shards: Sequence[Shard]
+    field: str  # the name for its one array, or the group for its several; "" keeps the file's names
+    location: Location | None  # None for arrays in memory
+
+    @property
+    def label(self) -> str:
+        return self.location.text if self.location else self.shards[0].label
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: int
+    columns: list[Column]
+    remarks: Remarks
+
+
+def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = None) -> Table:
+    selector = part.location.selector if part.location else ""
+    selections = {shard: select(shard.contents, selector, shard.label) for shard in part.shards}
+    first = next((shard for shard in part.shards if selections[shard].arrays), part.shards[0])
+    selection = selections[first]
+    if not selection.arrays:
+        raise InputError(nothing_to_serve(first.label, selection.left_out))
+
+    def field_name(name: str, among: Sequence[str]) -> str:
+        return part.field if part.field and [name] == among else f"{part.field}/{name}".removeprefix("/")
+
+    at_either_end = first.contents.samples_at_either_end
+    given = _ends_that_vary(selection, list(selections.values())) if at_either_end else {}
+    if given:
+        name = max(given, key=lambda name: math.prod(selection.arrays[name].shape))
+        expected_rows = selection.arrays[name].shape[given[name]]
+    elif len(part.shards) > 1:
+        expected_rows = None
+    names = list(selection.arrays)
+    for name in names:
+        if end := settings.sample_axis.of(field_name(name, names), name):
+            given[name] = AXES[end]
+    layout = lay_out(
+        selection.arrays,
+        at_either_end=at_either_end,
+        given=given,
+        default=AXES.get(settings.sample_axis.default or ""),
+        expected_rows=expected_rows,
+    )
+
+    remarks = Remarks(warnings=[f"{part.label}: {warning}" for warning in layout.warnings])
+    served = list(layout.axes)
+    left_out = _other_lengths(part, selection, layout, remarks) | selection.left_out
+    remarks.left_out = {field_name(name, served): why for name, why in left_out.items()}
+
+    pieces: dict[str, list[Piece]] = {name: [] for name in served}
+    rows = 0
+    for shard in part.shards:
+        if _is_empty(shard, first, [selection.arrays[name] for name in served]):
+            continue
+        count = _check_agreement(shard, selections[shard], first, selection, layout)
+        for name, axis in layout.axes.items():
+            pieces[name].append(Piece(shard, selections[shard].arrays[name], axis, rows))
+        rows += count
+
+    listed = selector.split(",")
+    columns = [
+        Column(
+            field_name(name, served),
+            common_type([piece.array.dtype for piece in pieces[name]]),
+            sample_shape(selection.arrays[name].shape, axis),
+            tuple(pieces[name]),
+            is_required=name in listed or part.location is None,
+        )
+        for name, axis in layout.axes.items()
+    ]
+    remarks.notes += _notes_on_axes(columns, first)
+    return Table(rows, columns, remarks)
+
+
+def nothing_to_serve(label: str, left_out: dict[str, str]) -> str:
+    lines = [f"\n  {name!r}: {why}" for name, why in list(left_out.items())[:_MOST_NAMES_QUOTED]]
+    if len(left_out) > len(lines):
+        lines.append(f"\n  and {len(left_out) - len(lines):,} more.")
+    return f"{label}: it holds no array with one entry for each sample.{''.join(lines)}"
+
+
+def _ends_that_vary(first: Selection, selections: list[Selection]) -> dict[str, int]:
+    """Where shards differ at one end of an array, that end holds the samples."""
+    ends = {}
+    for name, array in first.arrays.items():
+        shapes = {each.arrays[name].shape for each in selections if name in each.arrays}
+        for end in (FIRST, LAST):
+            if len(shapes) > 1 and {sample_shape(shape, end) for shape in shapes} == {sample_shape(array.shape, end)}:
+                ends[name] = end
+    return ends
+
+
+def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Remarks) -> dict[str, str]:
+    """Say why each array of another length is left out, or refuse if it was asked for."""
+    if not layout.others:
+        return {}
+    served = list(layout.axes)
+    if selection.is_explicit or part.location is None:
+        name, rows = next(iter(layout.others.items()))
+        fix = f": {part.location.selecting(','.join(served))}" if part.location else "."
+        raise InputError(
+            f"{part.label}: {name!r} has {rows:,} rows but {served[0]!r} has {layout.rows:,}. "
+            f"Serve them apart, or leave one out{fix}"
+        )
+
+    by_rows = defaultdict(list)
+    for name, rows in layout.others.items():
+        by_rows[rows].append(name)
+    reasons = {}
+    for rows, names in by_rows.items():
+        together = _selector_for(names, selection)
+        for name in names:
+            source = part.location.selecting(together or selection.group + name)
+            reasons[name] = f"it has {rows:,} rows, not {layout.rows:,}. To serve it: {source}"
+        if abs(rows - layout.rows) <= max(layout.rows / 100, 1) and layout.rows > 20:
+            remarks.warnings.append(
+                f"{part.label}: {names[0]!r} has {rows:,} rows but {served[0]!r} has {layout.rows:,}, "
+                f"so {names[0]!r} is left out."
+            )
+    return reasons
+
+
+def _selector_for(names: list[str], selection: Selection) -> str | None:
+    """The group that holds just these arrays, or else their list if it is short."""
+    for group in reversed(groups_of(names[0])):
+        if [name for name in selection.arrays if name.startswith(group + "/")] == names:
+            return selection.group + group
+    if len(names) <= _MOST_NAMES_QUOTED and not any("," in name for name in names):
+        return ",".join(selection.group + name for name in names)
+    return None
+
+
+def _is_empty(shard: Shard, first: Shard, served: list[Array]) -> bool:
+    empty = {array.name for array in shard.contents.arrays if 0 in array.shape}
+    return shard is not first and all(array.name in empty for array in served)
+
+
+def _check_agreement(shard: Shard, own: Selection, first: Shard, model: Selection, layout: Layout) -> int:
+    """Return the shard's rows, if its arrays are like those of the first."""
+
+    def disagreement(what: str) -> InputError:
+        return InputError(f"The shards disagree: {what}. Narrow the glob, or list the arrays that agree after a ':'.")
+
+    counts = {}
+    for name, axis in layout.axes.items():
+        if name not in own.arrays:
+            why = f" ({own.left_out[name].rstrip('.')})" if name in own.left_out else ""
+            raise disagreement(f"{first.label} has {name!r} but {shard.label} does not{why}")
+        array, expected = own.arrays[name], model.arrays[name]
+        if _kind(array, axis) != _kind(expected, axis):
+            raise disagreement(
+                f"a sample of {name!r} is {_describe(expected, axis)} in {first.label} "
+                f"but {_describe(array, axis)} in {shard.label}"
+            )
+        counts[array.shape[axis]] = name
+    (rows, name), *rest = counts.items()
+    if rest:
+        raise InputError(f"{shard.label}: {name!r} has {rows:,} rows but {rest[0][1]!r} has {rest[0][0]:,}.")
+    for name, array in own.arrays.items():
+        ends = (FIRST, LAST) if shard.contents.samples_at_either_end else (FIRST,)
+        if name not in model.arrays and (own.is_explicit or any(array.shape[end] == rows for end in ends)):
+            raise disagreement(f"{shard.label} has {name!r} but {first.label} does not")
+    return rows
+
+
+def _kind(array: Array, axis: int) -> tuple[object, ...]:
+    dtype = None if array.type_is_guessed else array.dtype
+    return sample_shape(array.shape, axis), dtype, array.classes is None, array.is_image
+
+
+def _describe(array: Array, axis: int) -> str:
+    shape = sample_shape(array.shape, axis)
+    return f"{format_shape(shape) if shape else 'one'} {'text' if array.classes else array.dtype.name}"
+
+
+def _notes_on_axes(columns: list[Column], shard: Shard) -> list[str]:
+    column = max(columns, key=lambda column: math.prod(column.shape))
+    if not shard.contents.axes_reversed or len(column.shape) < 2:
+        return []
+    return [
+        f"A sample of {column.name!r} is {format_shape(column.shape)}, in MATLAB's axis order. "
+        f"--axes hdf5 gives h5py's {format_shape(column.shape[::-1])}."
+    ]

@@ -1,0 +1,175 @@
+"""Arrays that are in memory already, on any device: NumPy, torch, CuPy, and anything with DLPack."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.protocol.dtypes import DTYPES
+from batchwell.protocol.errors import InputError
+from batchwell.server.readers.interface import LONE_ARRAY, Contents, Target, Unservable
+from batchwell.server.readers.parallel import in_parallel
+from batchwell.server.readers.raw import RAGGED, SPARSE, TEXT, Raw, contents_of
+from batchwell.server.readers.tiles import Region, tiles
+
+_MOST_UNNAMED_FIELDS = 16  # a longer sequence is a list of samples, not of fields
+_MOST_LEVELS = 32
+_MOST_ENTRIES = 100_000
+
+
+def describe_value(value: Any, label: str) -> Contents:
+    """For what is passed to `serve()`, where nothing may be left out."""
+    try:
+        contents = describe_tree(value)
+    except ValueError as error:
+        raise InputError(f"{label}: {error}.") from error
+    reasons = dict(contents.left_out)
+    for array in contents.arrays:
+        if not array.shape or 0 in array.shape:
+            reasons[array.name] = "it is empty." if array.shape else "it is a single value, not an array."
+    for name, reason in reasons.items():
+        raise InputError(f"{label}: {name!r} cannot be served: {reason}")
+    return contents
+
+
+def describe_tree(tree: Any) -> Contents:
+    """An array, or mappings and tuples of them."""
+    raws: list[Raw] = []
+    left_out: dict[str, str] = {}
+
+    def visit(path: tuple[str, ...], value: Any) -> None:
+        if len(path) > _MOST_LEVELS or len(raws) + len(left_out) > _MOST_ENTRIES:
+            raise ValueError("it contains itself, or has too many entries to be the fields of a dataset")
+        if (children := _children(value, is_root=not path)) is not None:
+            if not children and path:
+                left_out["/".join(path)] = "it is empty."
+            for key, child in children:
+                visit((*path, str(key)), child)
+            return
+        try:
+            raws.append(_raw("/".join(path), value))
+        except Unservable as reason:
+            left_out["/".join(path) or LONE_ARRAY] = str(reason)
+
+    visit((), tree)
+    return contents_of(raws, left_out)
+
+
+def _children(value: Any, *, is_root: bool) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
+        return list(value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return list(zip(value._fields, value, strict=True))
+    if (
+        isinstance(value, tuple | list if is_root else tuple)
+        and len(value) <= _MOST_UNNAMED_FIELDS
+        and any(isinstance(each, Mapping) or getattr(each, "ndim", 0) for each in value)
+    ):
+        return list(enumerate(value))
+    return None
+
+
+def _raw(name: str, value: Any) -> Raw:
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    if torch and isinstance(value, torch.Tensor):
+        return _from_tensor(name, value)
+    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+        return _from_samples(name, value)
+    if hasattr(value, "toarray"):
+        raise Unservable(SPARSE)
+    if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+        return _from_cupy(name, value)
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        try:
+            value = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError):  # bfloat16, or on a GPU
+            return _from_tensor(name, _tensor_by_dlpack(value))
+    return _from_numpy(name, value)
+
+
+def sliced(name: str, shape: Any, dtype: np.dtype[Any], fetch: Callable[[Region], Any]) -> Raw:
+    """An array that is copied a tile at a time, so that none from a GPU is ever whole in host memory."""
+
+    def read(target: Target) -> None:
+        regions = tiles(shape, max(dtype.itemsize, 1), target.order)
+        in_parallel(lambda region: target.put(region, fetch(region)), regions)
+
+    if dtype.name == "bfloat16":  # from ml_dtypes, as JAX uses
+        bits = sliced(name, shape, np.dtype(np.uint16), lambda region: fetch(region).view(np.uint16))
+        return Raw(name, bits.shape, bits.dtype, bits.read, DTYPES["bfloat16"])
+    return Raw(name, tuple(shape), dtype, read)
+
+
+def _from_numpy(name: str, value: Any) -> Raw:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        if value.dtype.kind != "f":
+            raise Unservable("some of its values are masked. Say what they are with .filled(value).")
+        return sliced(name, value.shape, value.dtype, lambda region: value[region].filled(np.nan))
+    try:
+        values = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        raise Unservable(f"it is not one array. Stack its entries, or if {RAGGED}") from None
+    if values.dtype != object:
+        return sliced(name, values.shape, values.dtype, values.__getitem__)
+    if not values.ndim:
+        raise Unservable(f"it is a {type(value).__name__}, not an array.")
+    if not all(isinstance(each, str) for each in values.flat):
+        raise Unservable("it holds Python objects. Make it an array of numbers or of strings.")
+    return sliced(name, values.shape, TEXT, values.__getitem__)
+
+
+def _from_samples(name: str, samples: list[Any] | tuple[Any, ...]) -> Raw:
+    if len({(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in samples}) > 1:
+        raise Unservable(RAGGED)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(samples[0], torch.Tensor):
+        return _from_tensor(name, torch.stack(samples))
+    return _from_numpy(name, samples)
+
+
+def _from_cupy(name: str, array: Any) -> Raw:
+    array.device.synchronize()  # the copies run on other threads, whose streams do not wait for the user's
+
+    def fetch(region: Region) -> Any:
+        with array.device:
+            return array[region].get()
+
+    return sliced(name, array.shape, array.dtype, fetch)
+
+
+def _tensor_by_dlpack(value: Any) -> Any:
+    import torch
+
+    try:
+        return torch.from_dlpack(value)
+    except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise Unservable(f"neither NumPy nor torch can take it through DLPack ({error}).") from None
+
+
+def _from_tensor(name: str, tensor: Any) -> Raw:
+    import torch
+
+    if tensor.is_nested:
+        raise Unservable(RAGGED)
+    if tensor.layout != torch.strided:
+        raise Unservable(SPARSE)
+    if tensor.is_meta:
+        raise Unservable("it is on the meta device, so it has no values.")
+    dtype = DTYPES.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is None:
+        raise Unservable(f"its type, {tensor.dtype}, cannot be served. Convert it to float16 or float32.")
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)  # as for CuPy
+    raw = sliced(name, tensor.shape, dtype.carrier, partial(_fetch_tensor, tensor.detach()))
+    return Raw(name, raw.shape, raw.dtype, raw.read, dtype)
+
+
+def _fetch_tensor(tensor: Any, region: Region) -> NDArray[Any]:
+    import torch
+
+    tile = tensor[region].cpu().resolve_conj().resolve_neg()
+    values: NDArray[Any] = (tile.view(torch.uint16) if tile.dtype == torch.bfloat16 else tile).numpy()
+    return values
