@@ -1,11 +1,12 @@
 """A segment in host memory or in a file."""
 
+import mmap
 from collections.abc import Sequence
 
-from batchwell.protocol.description import Placement
+from batchwell.protocol.description import Location, Placement
 from batchwell.protocol.schema import Schema
 from batchwell.protocol.segments import Bytes, Rows
-from batchwell.protocol.segments.pages import map_bytes
+from batchwell.protocol.segments.pages import advise, map_bytes, prefetch
 
 __all__ = ["HostSegment", "map_bytes"]
 
@@ -13,6 +14,9 @@ __all__ = ["HostSegment", "map_bytes"]
 class HostSegment:
     def __init__(self, descriptor: int, schema: Schema, placement: Placement) -> None:
         memory = map_bytes(descriptor, placement.size)
+        self._on_disk = placement.location is Location.DISK
+        if self._on_disk:  # or each row that is not in memory would bring megabytes of its neighbours
+            advise(memory.ctypes.data, memory.size, mmap.MADV_RANDOM)
         self._columns = {
             field.name: memory[schema.spans[field.name]].reshape(schema.rows, field.row_bytes)
             for field in schema.fields
@@ -26,4 +30,7 @@ class HostSegment:
             out[:] = column[rows, skip : skip + out.shape[1]]
 
     def read_ahead(self, names: Sequence[str], rows: Rows) -> None:
-        pass
+        if self._on_disk:
+            for name in names:
+                column = self._columns[name]
+                prefetch(column.ctypes.data + rows * column.shape[1], column.shape[1])

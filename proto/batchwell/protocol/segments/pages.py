@@ -9,6 +9,7 @@ import os
 import weakref
 
 import numpy as np
+from numpy.typing import NDArray
 
 from batchwell.protocol.errors import ProtocolError
 from batchwell.protocol.segments import Bytes
@@ -17,12 +18,16 @@ HUGE_PAGE = 2 << 20
 
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
+_SYS_PROCESS_MADVISE = 440  # on x86-64 and Arm alike
+_MOST_RANGES = 1024  # IOV_MAX
+_LONGEST_RANGE = 128 << 10  # the kernel reads no more of a range than the disk's read-ahead setting
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.syscall.argtypes = [ctypes.c_long] * 6
 
 
 def map_bytes(descriptor: int, size: int, *, writable: bool = False) -> Bytes:
@@ -36,6 +41,42 @@ def map_bytes(descriptor: int, size: int, *, writable: bool = False) -> Bytes:
 def advise(address: int, size: int, advice: int) -> bool:
     """Call madvise, without the GIL, and tell whether the kernel complied."""
     return bool(_libc.madvise(address, size, advice) == 0)
+
+
+def prefetch(addresses: NDArray[np.int64], size: int) -> None:
+    """Start reading the pages under `size` bytes at each address, and do not wait for them."""
+    if not (size and len(addresses)):
+        return
+    ranges = _page_ranges(addresses, size)
+    for batch in range(0, len(ranges), _MOST_RANGES):
+        if not _advise_at_once(ranges[batch : batch + _MOST_RANGES], mmap.MADV_WILLNEED):
+            for address, length in ranges[batch:].tolist():
+                advise(address, length, mmap.MADV_WILLNEED)
+            return
+
+
+def _page_ranges(addresses: NDArray[np.int64], size: int) -> NDArray[np.int64]:
+    """(address, length) pairs of whole pages, in order, with neighbours joined and long ones cut."""
+    ordered = np.sort(addresses)
+    starts, stops = ordered - ordered % mmap.PAGESIZE, ordered + size + -(ordered + size) % mmap.PAGESIZE
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    starts, stops = starts[np.r_[0, gaps + 1]], stops[np.r_[gaps, -1]]
+    pieces = -((starts - stops) // _LONGEST_RANGE)
+    nth_piece = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
+    starts = np.repeat(starts, pieces) + nth_piece * _LONGEST_RANGE
+    return np.stack([starts, np.minimum(np.repeat(stops, pieces) - starts, _LONGEST_RANGE)], axis=1)
+
+
+def _advise_at_once(ranges: NDArray[np.int64], advice: int) -> bool:
+    """One system call, where a loop would fight the trainer for the GIL. Older kernels want a privilege."""
+    try:
+        process = os.pidfd_open(os.getpid())
+    except (AttributeError, OSError):
+        return False
+    try:
+        return bool(_libc.syscall(_SYS_PROCESS_MADVISE, process, ranges.ctypes.data, len(ranges), advice, 0) > 0)
+    finally:
+        os.close(process)
 
 
 class _Mapping:

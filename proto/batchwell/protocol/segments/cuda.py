@@ -1,0 +1,176 @@
+"""GPUs and their shareable memory, through the CUDA driver alone. Nothing here needs torch."""
+
+import ctypes
+import functools
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from batchwell.protocol.errors import BatchwellError
+
+
+class CudaError(BatchwellError):
+    """The CUDA driver is missing, or refused a call."""
+
+    def __init__(self, message: str, status: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@functools.cache
+def bindings() -> Any:
+    """The module `cuda.bindings.driver`."""
+    try:
+        ctypes.CDLL("libcuda.so.1")  # far quicker than importing the bindings to find it missing
+    except OSError:
+        raise CudaError("no NVIDIA driver was found (libcuda.so.1)") from None
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise CudaError(f"the package cuda-bindings cannot be imported ({error})") from error
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call the driver and return the first result, if any. The bindings return errors instead of raising."""
+    try:
+        status, *results = getattr(bindings(), name)(*arguments)
+    except RuntimeError as error:  # the driver is too old to have this function
+        raise CudaError(f"{name} failed: {error}") from error
+    if status != bindings().CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{name} failed with {status.name}", status.name)
+    return results[0] if results else None
+
+
+def gpu_count() -> int:
+    try:
+        call("cuInit", 0)
+    except CudaError as error:
+        if error.status == "CUDA_ERROR_NO_DEVICE":
+            return 0
+        raise
+    return int(call("cuDeviceGetCount"))
+
+
+def gpu_uuid(ordinal: int) -> bytes:
+    """The name that a GPU has in every process."""
+    call("cuInit", 0)
+    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", ordinal)).bytes)
+
+
+def on_collection(owner: object, undo: ExitStack) -> "weakref.finalize[..., Any]":
+    """Move `undo`'s steps to when `owner` is collected, or the result is called."""
+    finalizer = weakref.finalize(owner, _unwind, undo.pop_all(), os.getpid())
+    finalizer.atexit = False  # other threads may still be gathering, and the driver cleans up after a process
+    return finalizer
+
+
+def _unwind(undo: ExitStack, process: int) -> None:
+    if os.getpid() == process:  # CUDA is unusable in a forked child
+        with suppress(CudaError):  # after a kernel's fault every call fails, and nothing can be done
+            undo.close()
+
+
+class Gpu:
+    """A visible GPU. Its primary context, which torch uses too, lives at least as long as this object."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.uuid = gpu_uuid(ordinal)
+        device = call("cuDeviceGet", ordinal)
+        model = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace")
+        self.label = f"cuda:{ordinal} ({model})"
+        with ExitStack() as undo:
+            self._context = call("cuDevicePrimaryCtxRetain", device)
+            undo.callback(call, "cuDevicePrimaryCtxRelease", device)
+            on_collection(self, undo)
+
+    @classmethod
+    def with_uuid(cls, uuid: bytes) -> "Gpu":
+        for ordinal in range(gpu_count()):
+            if gpu_uuid(ordinal) == uuid:
+                return cls(ordinal)
+        raise CudaError(f"the GPU with the UUID {uuid.hex()} is not visible (see CUDA_VISIBLE_DEVICES)")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call the driver in this GPU's context, and leave the thread's own as it was."""
+        with self._current():
+            return call(name, *arguments)
+
+    def free_bytes(self) -> int:
+        return int(self.call("cuMemGetInfo"))
+
+    def padded(self, size: int) -> int:
+        """The size of an allocation that holds `size` bytes."""
+        least = bindings().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        granularity = int(self.call("cuMemGetAllocationGranularity", _properties(self), least))
+        return size + -size % granularity
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+
+class GpuMemory:
+    """A shareable allocation, mapped into this process until `release` or garbage collection.
+
+    Without a descriptor it is new and writable; with one, it is that allocation, read-only.
+    The card gets the memory back when no process maps it or holds a descriptor of it.
+    """
+
+    def __init__(self, gpu: Gpu, size: int, descriptor: int | None = None) -> None:
+        self.gpu = gpu
+        self.size = size
+        driver = bindings()
+        access = driver.CUmemAccessDesc()
+        _point_at(gpu, access.location)
+        with ExitStack() as undo:
+            if descriptor is None:
+                self._handle = gpu.call("cuMemCreate", size, _properties(gpu), 0)
+                access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            else:
+                self._handle = gpu.call("cuMemImportFromShareableHandle", descriptor, _handle_type())
+                access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+            undo.callback(gpu.call, "cuMemRelease", self._handle)
+            self.address = int(gpu.call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(gpu.call, "cuMemAddressFree", self.address, size)
+            gpu.call("cuMemMap", self.address, size, 0, self._handle, 0)
+            undo.callback(gpu.call, "cuMemUnmap", self.address, size)
+            gpu.call("cuMemSetAccess", self.address, size, [access], 1)
+            undo.callback(gpu.call, "cuCtxSynchronize")  # queued kernels may still read it
+            self.release = on_collection(self, undo)
+
+    def export(self) -> int:
+        """A new descriptor of the allocation, which is the caller's to close."""
+        self.gpu.call("cuCtxSynchronize")  # a copy can return before its transfer ends
+        descriptor = int(self.gpu.call("cuMemExportToShareableHandle", self._handle, _handle_type(), 0))
+        os.set_inheritable(descriptor, False)
+        return descriptor
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        # torch refuses an array that says it is read-only. The mapping is so all the same.
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+
+
+def _properties(gpu: Gpu) -> Any:
+    properties = bindings().CUmemAllocationProp()
+    properties.type = bindings().CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _handle_type()
+    _point_at(gpu, properties.location)
+    return properties
+
+
+def _point_at(gpu: Gpu, location: Any) -> None:
+    location.type = bindings().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    location.id = gpu.ordinal
+
+
+def _handle_type() -> Any:
+    return bindings().CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR

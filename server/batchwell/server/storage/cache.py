@@ -1,0 +1,191 @@
+"""The cache folder: which file is a recipe's, whether it is current, and replacing it safely.
+
+An entry is written as NAME.partial, which its writer keeps locked, and renamed when it is whole. So a
+partial file that can be locked was abandoned, and whoever waits for the lock finds the entry done.
+"""
+
+import fcntl
+import functools
+import importlib.metadata
+import os
+import re
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from batchwell.protocol.errors import InputError
+from batchwell.server.plan import Plan, Recipe
+from batchwell.server.storage import entry
+from batchwell.server.storage.disk import FileDraft, SegmentFile, make_folder, writing_in
+from batchwell.server.storage.entry import Provenance, Record, Unusable
+from batchwell.server.storage.stamps import stamp
+
+_NAME = re.compile(r"(?P<origin>[0-9a-f]{32})-[0-9a-f]{16}\.batchwell(?P<partial>\.partial)?")
+_POLL_SECONDS = 0.05
+
+
+def users_cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache")).absolute() / "batchwell"
+
+
+def changed_while_loading(recipe: Recipe) -> InputError:
+    return InputError(f"The files of {recipe.name!r} changed while it was loading. Start again when they are complete.")
+
+
+@dataclass(frozen=True)
+class Hit:
+    record: Record
+    file: SegmentFile
+
+
+class Slot:
+    """A recipe's place in a cache folder."""
+
+    def __init__(self, folder: Path, recipe: Recipe) -> None:
+        assert recipe.origin is not None
+        self._origin, self._recipe = recipe.origin, recipe
+        self.folder = folder
+        self.path = folder / f"{_hash(recipe.origin)}-{_hash(recipe.options)[:16]}.batchwell"
+        self._partial = self.path.with_suffix(".batchwell.partial")
+        self.why_rebuilt: str | None = None
+        self._damaged: os.stat_result | None = None
+        self._planned_from: Provenance | None = None
+
+    def plan(self) -> Plan:
+        """Plan the recipe, and note the state of its files for `commit`."""
+        listed = self._recipe.list_files()
+        files = stamp(listed)  # first, since planning already reads them
+        plan = self._recipe.plan()
+        linked = sorted(str(each.absolute()) for each in set(plan.files) - set(listed))
+        self._planned_from = Provenance(_release(), self._origin, self._recipe.options, files, linked, stamp(linked))
+        return plan
+
+    def look_up(self, opened: ExitStack) -> Hit | None:
+        """The entry, if it is current. Its file stays open as long as `opened`."""
+        with ExitStack() as undo:
+            try:
+                descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+                undo.callback(os.close, descriptor)
+                if self._damaged and _is_same_write(self._damaged, os.fstat(descriptor)):
+                    return None
+                record, provenance = entry.decode(descriptor)
+                if provenance.release != _release():
+                    raise Unusable("was made by another release")
+                if not self._is_current(provenance):
+                    raise Unusable("was out of date")
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            except OSError as error:
+                self.why_rebuilt = f"could not be read ({error.strerror})"
+                return None
+            except Unusable as reason:
+                self.why_rebuilt = str(reason)
+                return None
+            opened.enter_context(undo.pop_all())
+        return Hit(record, SegmentFile(descriptor, record.description.schema.nbytes, self.path))
+
+    def reject(self, hit: Hit) -> None:
+        self._damaged = os.fstat(hit.file.descriptor)
+        self.why_rebuilt = "was damaged"
+
+    def _is_current(self, then: Provenance) -> bool:
+        now = (self._origin, self._recipe.options, stamp(self._recipe.list_files()), stamp(then.linked))
+        return now == (then.origin, then.options, then.files, then.linked_files)
+
+    @contextmanager
+    def claim(self, still_waiting: Callable[[], None]) -> Iterator[int]:
+        """Become the entry's only writer, and get an empty file. Unless committed, that is removed."""
+        make_folder(self.folder)
+        while True:
+            with writing_in(self.folder):
+                descriptor = _lock(self._partial, os.O_CREAT)
+            if descriptor is not None:
+                break
+            still_waiting()
+            time.sleep(_POLL_SECONDS)
+        try:
+            with writing_in(self.folder):
+                os.ftruncate(descriptor, 0)
+            yield descriptor
+        finally:
+            _unlock(self._partial, descriptor)
+
+    def commit(self, draft: FileDraft, record: Record) -> None:
+        assert self._planned_from is not None
+        if not self._is_current(self._planned_from):
+            raise changed_while_loading(self._recipe)
+        draft.write_from(memoryview(entry.encode(record, self._planned_from)), draft.size)
+        with writing_in(self.folder):
+            os.fsync(draft.descriptor)
+            self._partial.rename(self.path)
+            with suppress(PermissionError):  # some file systems have no modes
+                os.fchmod(draft.descriptor, 0o400)
+
+    def sweep(self, keep: Collection[Path]) -> None:
+        """Remove abandoned partial files, and the entries of these sources that are not in `keep`.
+
+        A server that has one of them open goes on unharmed.
+        """
+        with suppress(OSError):  # a folder that is missing, or read-only, can be left as it is
+            for path in self.folder.iterdir():
+                if not (name := _NAME.fullmatch(path.name)):
+                    continue
+                with suppress(OSError):
+                    if name["partial"]:
+                        if (descriptor := _lock(path)) is not None:
+                            _unlock(path, descriptor)
+                    elif name["origin"] == _hash(self._origin) and path not in keep:
+                        path.unlink()
+
+
+def _lock(path: Path, flags: int = 0) -> int | None:
+    """Open and lock a partial file, unless another process is writing it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
+    with ExitStack() as undo:
+        undo.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        if not _is_at(path, descriptor):  # its writer renamed or removed it just now
+            return None
+        undo.pop_all()
+    return descriptor
+
+
+def _unlock(path: Path, descriptor: int) -> None:
+    try:
+        with suppress(OSError):
+            if _is_at(path, descriptor):
+                path.unlink()
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough once this process has forked
+    finally:
+        os.close(descriptor)
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.lstat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _is_same_write(one: os.stat_result, other: os.stat_result) -> bool:
+    return os.path.samestat(one, other) and one.st_mtime_ns == other.st_mtime_ns
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+
+
+@functools.cache
+def _release() -> str:
+    try:
+        return importlib.metadata.version("batchwell")
+    except importlib.metadata.PackageNotFoundError:
+        return "uninstalled"

@@ -1,0 +1,83 @@
+"""The format of a cache file: a segment, then a record of what it holds, then a trailer.
+
+docs/storage.md describes it. Any change to it, or to what a reader gives for a file, needs a new VERSION.
+"""
+
+import json
+import os
+import struct
+from dataclasses import dataclass, replace
+
+import xxhash
+from google.protobuf import json_format
+
+from batchwell.protocol.description import Description
+from batchwell.protocol.errors import ProtocolError
+from batchwell.v1 import batchwell_pb2 as pb
+
+VERSION = 1
+
+_MAGIC = b"BATCHWEL"
+_TRAILER = struct.Struct("<16sQI8s")  # the record's hash and length, VERSION, _MAGIC
+_LONGEST_RECORD = 1 << 30
+
+
+class Unusable(Exception):
+    """Why a file is not the entry that was looked for, in words that follow "the last entry"."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Everything that decides what a dataset holds."""
+
+    release: str
+    origin: str
+    options: str
+    files: str  # the stamp of the files that the sources name
+    linked: list[str]  # the files that those lead to
+    linked_files: str  # and their stamp
+
+
+@dataclass(frozen=True)
+class Record:
+    description: Description  # with no placement
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def encode(record: Record, provenance: Provenance) -> bytes:
+    """The bytes that follow the segment."""
+    content = {
+        "provenance": vars(provenance),
+        "dataset": json_format.MessageToDict(record.description.to_proto()),
+        "left_out": list(record.description.left_out.items()),  # the proto's map forgets the order
+        "notes": record.notes,
+        "warnings": record.warnings,
+    }
+    text = json.dumps(content).encode()
+    return text + _TRAILER.pack(xxhash.xxh3_128_digest(text), len(text), VERSION, _MAGIC)
+
+
+def decode(descriptor: int) -> tuple[Record, Provenance]:
+    """Check everything but the segment's content, which only a pass over it can."""
+    end = os.fstat(descriptor).st_size - _TRAILER.size
+    trailer = os.pread(descriptor, _TRAILER.size, max(end, 0))
+    if len(trailer) < _TRAILER.size or not trailer.endswith(_MAGIC):
+        raise Unusable("was damaged")
+    digest, length, version, _ = _TRAILER.unpack(trailer)
+    if version != VERSION:
+        raise Unusable("was in another release's format")
+    text = os.pread(descriptor, length, end - length) if length <= min(end, _LONGEST_RECORD) else b""
+    if xxhash.xxh3_128_digest(text) != digest:
+        raise Unusable("was damaged")
+    try:
+        content = json.loads(text)
+        info = json_format.ParseDict(content["dataset"], pb.DatasetInfo())
+        description = replace(Description.from_proto(info), left_out=dict(content["left_out"]))
+        record = Record(description, tuple(content["notes"]), tuple(content["warnings"]))
+        provenance = Provenance(**content["provenance"])
+    except (ValueError, KeyError, TypeError, json_format.ParseError, ProtocolError):
+        raise Unusable("was in another release's format") from None
+    if description.schema.nbytes != end - length:
+        raise Unusable("was damaged")
+    return record, provenance

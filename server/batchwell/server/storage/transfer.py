@@ -1,0 +1,77 @@
+"""Moving a dataset's bytes: from its sources into a draft, and between a draft and a cache file."""
+
+import threading
+from collections.abc import Callable, Iterator
+
+from batchwell.protocol.description import Description
+from batchwell.protocol.errors import BatchwellError
+from batchwell.protocol.schema import Schema
+from batchwell.server.plan import Plan
+from batchwell.server.storage.disk import Damaged, FileDraft, SegmentFile
+from batchwell.server.storage.draft import Draft, Readable, Region, cut, in_parallel
+from batchwell.server.storage.entry import Record
+from batchwell.server.storage.sink import DraftSink
+from batchwell.server.storage.survey import survey
+
+Progress = Callable[[str, int, int], None]
+
+
+class Meter:
+    """Counts a dataset's bytes from any thread, and reports them in order. A report may raise, to cancel."""
+
+    def __init__(self, name: str, schema: Schema, progress: Progress | None) -> None:
+        self.total = schema.rows * sum(field.row_bytes for field in schema.fields)
+        self.done = 0
+        self._name = name
+        self._progress = progress
+        self._lock = threading.Lock()
+
+    def advance(self, count: int) -> None:
+        """Passes after the first count too, but the report stays at the total."""
+        with self._lock:
+            self.done += count
+            if self._progress:
+                self._progress(self._name, min(self.done, self.total), self.total)
+
+    def beat(self) -> None:
+        self.advance(0)
+
+    def restart(self) -> None:
+        self.advance(-self.done)
+
+
+def decode(plan: Plan, draft: Draft, meter: Meter) -> Record:
+    plan.load(DraftSink(plan.schema, draft, meter.advance))
+    if meter.done < meter.total:  # the rest would be served as zeros, or as a GPU's leftovers
+        raise BatchwellError(
+            f"Reading {plan.name!r} gave {meter.done:,} of its {meter.total:,} bytes. "
+            "If its files did not change meanwhile, this is a fault in batchwell."
+        )
+    fingerprint, bounds = survey(plan.schema, draft, meter.advance)
+    description = Description(plan.name, plan.schema, fingerprint, (), bounds, dict(plan.left_out))
+    return Record(description, tuple(plan.notes), tuple(plan.warnings))
+
+
+def write_out(schema: Schema, source: Readable, file: FileDraft, meter: Meter) -> None:
+    for span in _spans(schema):
+        with source.read(span) as data:
+            file.write_from(data.data, span.start)
+        meter.beat()
+
+
+def read_back(schema: Schema, file: SegmentFile, draft: Draft, meter: Meter) -> None:
+    def copy(span: slice) -> None:
+        with draft.write(Region.of_bytes(span)) as block:
+            file.read_into(block, span.start)
+        meter.advance(span.stop - span.start)
+
+    in_parallel(copy, _spans(schema))
+
+
+def verify(description: Description, segment: Readable, meter: Meter) -> None:
+    if survey(description.schema, segment, meter.advance).fingerprint != description.fingerprint:
+        raise Damaged(f"The cache of {description.name!r} does not match its fingerprint.")
+
+
+def _spans(schema: Schema) -> Iterator[slice]:
+    return (span for column in schema.spans.values() for span in cut(column))

@@ -1,0 +1,116 @@
+"""Recipes over arrays, and reading back what storage made of them."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from batchwell.protocol.dtypes import DTYPES
+from batchwell.protocol.schema import FieldSpec, Schema
+from batchwell.protocol.segments import map_segment
+from batchwell.server.plan import Plan, Recipe
+from batchwell.server.storage import store
+
+
+def every_dtype(rows=37):
+    """A field of each type, named after it, in its carrier; and one of each awkward shape."""
+    random = np.random.default_rng(0)
+    arrays = {
+        name: random.integers(0, 2 if name == "bool" else 256, (rows, 3, 5 * dtype.itemsize), np.uint8).view(
+            dtype.carrier
+        )
+        for name, dtype in DTYPES.items()
+    }
+    return arrays | {
+        "scalar": np.arange(rows),
+        "hollow": np.empty((rows, 0, 2), np.float32),
+        "deep": random.random((rows, 2, 3, 4, 5), np.float32),
+    }
+
+
+def schema_of(arrays):
+    fields = [
+        FieldSpec(name, DTYPES[name if name in DTYPES else array.dtype.name], array.shape[1:])
+        for name, array in arrays.items()
+    ]
+    return Schema(len(next(iter(arrays.values()))), tuple(fields))
+
+
+def plan_of(arrays, name="data", seed=None, **more):
+    """It loads whole columns; or, with a seed, random tiles in a random order on several threads."""
+
+    def load(sink):
+        def write(tile):
+            field, region = tile
+            with sink.block(field, region) as block:
+                assert block.dtype == arrays[field].dtype
+                assert block.shape == arrays[field][region].shape
+                block[...] = arrays[field][region]
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(write, _tiles(arrays, seed)))
+
+    return Plan(name, schema_of(arrays), load, **more)
+
+
+def _tiles(arrays, seed):
+    if seed is None:
+        return [(name, (slice(0, len(array)),)) for name, array in arrays.items()]
+    random = np.random.default_rng(seed)
+    tiles = []
+    for name, array in arrays.items():
+        lengths = array.shape[: random.integers(1, array.ndim + 1)]
+        edges = [[0, *sorted(random.integers(0, n + 1, random.integers(3)).tolist()), n] for n in lengths]
+        parts = [[slice(*pair) for pair in itertools.pairwise(each)] for each in edges]
+        tiles += [(name, region) for region in itertools.product(*parts)]
+    return [tiles[index] for index in random.permutation(len(tiles))]
+
+
+def recipe_of(arrays, name="data", seed=None):
+    return Recipe(name, lambda: plan_of(arrays, name, seed))
+
+
+@contextmanager
+def stored(recipes, **options):
+    datasets = store(recipes, **options)
+    try:
+        yield datasets
+    finally:
+        for dataset in datasets:
+            dataset.close()
+
+
+def describe(arrays, seed=None, device="cpu", **options):
+    with stored([recipe_of(arrays, seed=seed)], device=device, **options) as [dataset]:
+        return dataset.description
+
+
+def mapped(dataset, copy=0):
+    description = dataset.description
+    return map_segment(dataset.descriptors[copy], description.schema, description.placements[copy])
+
+
+def contents(dataset, copy=0):
+    """Each field's bytes, as a trainer's mapping shows them."""
+    schema, segment = dataset.description.schema, mapped(dataset, copy)
+    columns = {field.name: np.empty((schema.rows, field.row_bytes), np.uint8) for field in schema.fields}
+    for name, out in columns.items():
+        segment.take(name, np.arange(schema.rows), out)
+    return {name: column.tobytes() for name, column in columns.items()}
+
+
+def bytes_of(arrays):
+    return {name: array.tobytes() for name, array in arrays.items()}
+
+
+def held(mark, pid="self"):
+    """A process's descriptors and mappings of the files whose names contain `mark`."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append(("descriptor", os.readlink(link)))
+    found += [("mapping", line) for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    return [kind for kind, name in found if str(mark) in name]
