@@ -6,9 +6,10 @@ import unicodedata
 
 from batchwell.protocol.schema import FieldSpec, Schema
 
-_MOST_UNPACKED = 8
+_MOST_UNPACKED = 4
+_MOST_LISTED = 8
 _BATCH_SIZE = 64
-_TAKEN = {"torch", "Field", "connect", "data", "fields", "loader", "print"}
+_TAKEN = {"torch", "Field", "connect", "data", "fields", "print"}
 _LABEL_NAME = re.compile(r"(^|[^a-z])(y|labels?|targets?|class|masks?|seg\w*)($|[^a-z])", re.IGNORECASE)
 
 
@@ -22,32 +23,37 @@ def trainer_snippet(name: str, schema: Schema, address: str | None = None) -> st
         connection = f"data = connect({_literal(address)}, {_literal(name)})"
     else:
         connection = f"data = connect(name={_literal(name)})  # at $BATCHWELL_ADDRESS, or localhost:50051"
-    if len(schema.fields) > _MOST_UNPACKED:
-        return "\n".join(
-            [
-                "from batchwell.client import connect",
-                "",
-                connection,
-                f"for batch in data.batches({_BATCH_SIZE}):",
-                f"    x = batch{''.join(f'[{_literal(part)}]' for part in schema.fields[0].name.split('/'))}",
-                "    print(x.shape, x.dtype)",
-            ]
-        )
+    loop = _unpacking_loop(schema) if len(schema.fields) <= _MOST_UNPACKED else _dictionary_loop(schema)
+    imports = ["from batchwell.client import connect"]
+    if any(_leaf(field).startswith("Field(") for field in schema.fields):
+        imports = ["import torch", "from batchwell.client import Field, connect"]
+    return "\n".join([*imports, "", connection, *loop])
+
+
+def _unpacking_loop(schema: Schema) -> list[str]:
     leaves = [_leaf(field) for field in schema.fields]
     variables = _variables([field.name for field in schema.fields])
-    imports = ["from batchwell.client import connect"]
-    if any(leaf.startswith("Field(") for leaf in leaves):
-        imports = ["import torch", "from batchwell.client import Field, connect"]
-    return "\n".join(
-        [
-            *imports,
-            "",
-            connection,
-            f"fields = {leaves[0]}" if len(leaves) == 1 else f"fields = ({', '.join(leaves)})",
-            f"for {', '.join(variables)} in data.batches({_BATCH_SIZE}, fields):",
-            f"    print({', '.join(f'{variable}.shape' for variable in variables)})",
-        ]
+    return [
+        f"fields = {leaves[0]}" if len(leaves) == 1 else f"fields = ({', '.join(leaves)})",
+        f"for {', '.join(variables)} in data.batches({_BATCH_SIZE}, fields):",
+        f"    print({', '.join(f'{variable}.shape' for variable in variables)})",
+    ]
+
+
+def _dictionary_loop(schema: Schema) -> list[str]:
+    # The last column of a table is most often its label.
+    by_interest = sorted(
+        schema.fields, key=lambda field: (not field.shape, not is_label(field), field is not schema.fields[-1])
     )
+    shown = [field for field in schema.fields if field in by_interest[:_MOST_LISTED]]
+    unshown = len(schema.fields) - len(shown)
+    return [
+        "fields = {" + (f"  # and {unshown:,} more, which data.fields lists" if unshown else ""),
+        *(f"    {_literal(field.name)}: {_leaf(field)}," for field in shown),
+        "}",
+        f"for batch in data.batches({_BATCH_SIZE}, fields):",
+        "    print({name: values.shape for name, values in batch.items()})",
+    ]
 
 
 def _leaf(field: FieldSpec) -> str:

@@ -1,0 +1,112 @@
+"""What the cells of a text table mean: numbers as people write them, truth values, text, or nothing."""
+
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"])
+# These can be classes, but never numbers.
+MISSING_NUMBER = MISSING | {"?", "-", "--", ".", "\u2013", "\u2014", "None", "none", "na", "NAN", "missing"}
+MISSING_NUMBER |= {"#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NULL!"}
+
+PADDING = " \t\n\0\xa0\u200b\u3000\ufeff"
+_GROUPING = " '\xa0\u2019\u202f"  # between thousands, beside whichever of "." and "," is not the decimal mark
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+def _number_pattern(mark: str) -> str:
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:[{_GROUPING}{_OTHER_MARK[mark]}][0-9]{{3}})+"
+    digits = rf"(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+    return f"[-+\u2212]?(?:{digits}|(?i:inf|infinity|nan))"
+
+
+_NUMBERS = {mark: _number_pattern(mark) for mark in _OTHER_MARK}
+_ANY_NUMBER = "|".join(_NUMBERS.values())
+_AMOUNT = f"[-+(]?[$€£¥]? ?(?:{_ANY_NUMBER}) ?[%$€£¥]?[)]?"  # meant as a number, but which?
+is_number = re.compile(_ANY_NUMBER).fullmatch
+is_amount = re.compile(_AMOUNT).fullmatch
+
+
+class Reading(NamedTuple):
+    """One way to read a column."""
+
+    type: str  # int64, float64 or bool
+    mark: str = "."  # the decimal mark
+
+
+BOOLEAN = Reading("bool")
+_INTEGERS = frozenset(Reading(type, mark) for type in ("int64", "float64") for mark in _OTHER_MARK)
+EVERY_READING = _INTEGERS | {BOOLEAN}
+
+
+def readings_of(cells: pa.Array) -> tuple[frozenset[Reading], int]:
+    """Every way in which all of these cells can be read, and how many of them are missing numbers."""
+    if cells.null_count < len(cells) and _plain(cells, "int64") is not None:
+        return _INTEGERS, cells.null_count
+    if _plain(cells, "float64") is not None and not _all_match(cells[:64], _NUMBERS[","]):
+        return frozenset([Reading("float64")]), cells.null_count
+    cells = _tidy(cells, MISSING_NUMBER)
+    if cells.null_count == len(cells):
+        return EVERY_READING, len(cells)
+    readings = {BOOLEAN} if _all_match(cells, "(?i:true|false)") else set()
+    for mark, pattern in _NUMBERS.items():
+        if _all_match(cells, pattern):
+            readings.add(Reading("float64", mark))
+            if _plain(_respell(cells, mark), "int64") is not None:
+                readings.add(Reading("int64", mark))
+    return frozenset(readings), cells.null_count
+
+
+def as_numbers(cells: pa.Array, reading: Reading) -> pa.Array:
+    if reading.mark == "." and (numbers := _plain(cells, reading.type)) is not None:
+        return numbers
+    return _respell(_tidy(cells, MISSING_NUMBER), reading.mark).cast(reading.type)
+
+
+def as_text(cells: pa.Array, kept: Collection[str] = ()) -> pa.Array:
+    """`kept` are words that are known to be classes, though they usually mean a missing value."""
+    return pc.utf8_normalize(_tidy(cells, MISSING.difference(kept)), "NFC")
+
+
+def count_amounts(cells: pa.Array) -> tuple[int, tuple[int, str] | None]:
+    """How many cells are meant as numbers, and the first that is not a clean number."""
+    cells = _tidy(cells, MISSING_NUMBER)
+    amounts = pc.sum(_matches(cells, _AMOUNT)).as_py() or 0
+    # Where every cell is a number, they disagree on the decimal mark: show one of the rarer kind.
+    matches = [_matches(cells, pattern) for pattern in _NUMBERS.values()]
+    index = pc.index(max(matches, key=lambda found: pc.sum(found).as_py() or 0), False).as_py()
+    return amounts, (index, cells[index].as_py()) if index >= 0 else None
+
+
+def _plain(cells: pa.Array, type: str) -> pa.Array | None:
+    """The quick way, for numbers as programs write them."""
+    try:
+        cells[:16].cast(type)  # Arrow goes on to the end after a failure, slowly
+        numbers = cells.cast(type)
+    except pa.ArrowInvalid:
+        return None
+    # Arrow takes 0x1F for an integer, which a column of floats would then refuse.
+    return None if type == "int64" and b"x" in cells.buffers()[2].to_pybytes().lower() else numbers
+
+
+def _tidy(cells: pa.Array, missing: Collection[str]) -> pa.Array:
+    cells = pc.utf8_trim(cells, PADDING)
+    if pc.any(pc.starts_with(cells, '"')).as_py():  # after a space, the parser took them for text
+        cells = pc.replace_substring_regex(cells, '^"([^"]*)"$', r"\1")
+    return pc.if_else(pc.is_in(cells, pa.array(list(missing), pa.string())), pa.scalar(None, pa.string()), cells)
+
+
+def _respell(cells: pa.Array, mark: str) -> pa.Array:
+    cells = pc.replace_substring_regex(cells, f"^[+]|[{_GROUPING}{_OTHER_MARK[mark]}]", "")
+    return pc.replace_substring(pc.replace_substring(cells, mark, "."), "\u2212", "-")
+
+
+def _matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return all(pc.all(_matches(some, pattern), min_count=0).as_py() for some in (cells[:16], cells))
