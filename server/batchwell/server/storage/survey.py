@@ -40,8 +40,10 @@ def survey(schema: Schema, segment: Readable, advance: Callable[[int], None]) ->
         advance(span.stop - span.start)
         return digests, bounds
 
-    tasks = [(field, span) for field in schema.fields for span in cut(schema.spans[field.name], _SPAN_BYTES)]
-    whole = xxhash.xxh3_128(_canonical(schema))
+    # By name, since formats list the same arrays in different orders.
+    fields = sorted(schema.fields, key=lambda field: field.name)
+    tasks = [(field, span) for field in fields for span in cut(schema.spans[field.name], _SPAN_BYTES)]
+    whole = xxhash.xxh3_128(_canonical(schema.rows, fields))
     bounds = {field.name: (0, 0) for field in schema.fields if _has_bounds(field.dtype)}
     for (field, _), (digests, (low, high)) in zip(tasks, in_parallel(visit, tasks), strict=True):
         whole.update(digests)
@@ -50,12 +52,12 @@ def survey(schema: Schema, segment: Readable, advance: Callable[[int], None]) ->
     return Survey(whole.hexdigest(), bounds)
 
 
-def _canonical(schema: Schema) -> bytes:
-    fields = [
+def _canonical(rows: int, fields: list[FieldSpec]) -> bytes:
+    entries = [
         [each.name, each.dtype.name, list(map(int, each.shape)), each.classes or [], bool(each.is_image)]
-        for each in schema.fields
+        for each in fields
     ]
-    return json.dumps([int(schema.rows), fields], separators=(",", ":")).encode()
+    return json.dumps([int(rows), entries], separators=(",", ":")).encode()
 
 
 def _has_bounds(dtype: DType) -> bool:
