@@ -18,3 +18,25 @@ def corpus():
     if not folder.is_dir():
         pytest.skip(f"no corpus of real files at {folder}; set BATCHWELL_CORPUS")
     return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def address():
+    """A server with `numbered` datasets of 1,000 rows ("small") and 100,000 ("large")."""
+    from batchwell.server import serve
+    from tests.support import numbered
+
+    with serve({"small": numbered(1000), "large": numbered(100_000)}, device="cpu") as server:
+        yield server.address
+
+
+@pytest.fixture(params=["shared", "wire"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def small(address, transport):
+    from batchwell.client import connect
+
+    return connect(address, "small", transport=transport)

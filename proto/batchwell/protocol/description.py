@@ -36,6 +36,10 @@ class Description:
     bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)  # the source's other arrays, and why not served
 
+    @property
+    def ref(self) -> pb.DatasetRef:
+        return pb.DatasetRef(name=self.name, fingerprint=self.fingerprint)
+
     def field_named(self, name: str) -> FieldSpec:
         """Raises ValueError with why the source's array was left out, or with the fields that there are."""
         if name in self.schema.by_name:
@@ -72,7 +76,7 @@ class Description:
         placements = tuple(
             Placement(Location(each.location), each.size, each.label, each.gpu_uuid)
             for each in info.placements
-            if each.location in set(Location)  # a newer server may know others, which the wire still reaches
+            if each.location in set(map(int, Location))  # a newer server may know others, which the wire still reaches
         )
         for each in placements:
             if each.size < schema.nbytes:

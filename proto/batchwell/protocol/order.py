@@ -25,7 +25,7 @@ def derive_key(purpose: str, *numbers: int) -> int:
 
 def random_bits(key: int, counters: Indices) -> NDArray[np.uint64]:
     """The SplitMix64 output for each counter. Distinct counters never give equal values."""
-    bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    bits: NDArray[np.uint64] = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))

@@ -7,12 +7,18 @@ its rank's batch in steps w, w + k, ..., which is the order in which a DataLoade
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwell.protocol import limits
 from batchwell.protocol.order import Indices
 from batchwell.v1 import batchwell_pb2 as pb
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int
 
 
 class LastStep(enum.IntEnum):

@@ -1,1 +1,5 @@
-"""Batchwell's server."""
+"""Batchwell's server, started from Python: `with serve({"train": "train.h5"}) as server: ...`."""
+
+from batchwell.server.embedded import Server, serve
+
+__all__ = ["Server", "serve"]

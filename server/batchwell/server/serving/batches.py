@@ -64,10 +64,7 @@ def _block_frames(
     block_rows = rows_read_ahead(0, sum(sizes)) if sum(sizes) <= PIECE_ROWS else None
 
     def fill(piece: Piece, out: Bytes) -> None:
-        if block_rows is None:
-            rows = rows_read_ahead(piece.start, piece.stop)
-        else:
-            rows = block_rows[piece.start : piece.stop]
+        rows = rows_read_ahead(piece.start, piece.stop) if block_rows is None else block_rows[piece.start : piece.stop]
         if piece.column is ROW_NUMBERS:
             out[:] = rows.view(np.uint8).reshape(out.shape)
         else:

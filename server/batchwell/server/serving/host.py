@@ -37,7 +37,7 @@ _OPTIONS = (
 class Host:
     address: str
     _service: Service
-    _health: health.aio.HealthServicer  # type: ignore[name-defined]
+    _health: health.aio.HealthServicer
 
     async def publish(self, datasets: Sequence[Served]) -> None:
         self._service.catalog.publish(datasets)
@@ -62,7 +62,7 @@ async def hosting(settings: Settings) -> AsyncIterator[Host]:
         await stack.enter_async_context(service.handover.listening())
 
         server = grpc.aio.server(handlers=[handler_for(service, settings.token)], options=_OPTIONS)
-        health_service = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_service = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
         reflection.enable_server_reflection((calls.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
         try:

@@ -1,0 +1,49 @@
+"""Where batches are delivered."""
+
+import sys
+import warnings
+
+import torch
+from torch.utils.data import get_worker_info
+
+DeviceArgument = torch.device | str | int | None
+
+CPU = torch.device("cpu")
+
+
+def resolve_device(device: DeviceArgument) -> torch.device:
+    """The device meant at this moment, with its index."""
+    wanted = (
+        None if device is None else torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    )
+    if get_worker_info() is not None:
+        if wanted is not None and wanted.type != "cpu":
+            warnings.warn(
+                f"A DataLoader's workers yield CPU tensors, so device={device!r} has no effect in them. "
+                "Iterate over the stream itself to get batches on that device.",
+                stacklevel=1,
+            )
+        return CPU
+    if wanted is None:
+        wanted = torch.device("cuda") if torch.cuda.is_available() else CPU
+    if wanted.type != "cuda":
+        return wanted
+    if not torch.cuda.is_available() or (wanted.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device={device!r}, but torch sees {torch.cuda.device_count()} GPUs here. "
+            "Leave device out to use a GPU where there is one."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if wanted.index is None else wanted.index)
+
+
+def gpu_uuid_of(device: torch.device) -> bytes | None:
+    """The UUID by which a server knows this device, if it is a GPU whose memory can be shared."""
+    if device.type != "cuda" or torch.version.cuda is None or sys.platform != "linux":
+        return None
+    from batchwell.protocol.segments.gpu import CudaError, gpu_uuid
+
+    try:
+        return gpu_uuid(device.index)
+    except CudaError as error:  # host memory and the wire still reach this GPU
+        warnings.warn(f"Batchwell cannot map a server's GPU memory here: {error}.", stacklevel=1)
+        return None

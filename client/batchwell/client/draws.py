@@ -1,0 +1,52 @@
+"""Random numbers for augmentation that depend on the seed, the epoch and each sample's position alone.
+
+So a resumed run draws what an unbroken one would, whatever the batch size, ranks, workers or device.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchwell.protocol import order
+from batchwell.protocol.steps import Cursor, Deal
+
+
+@dataclass
+class Place:
+    """Where the batch that is being transformed stands in its stream."""
+
+    seed: int
+    deal: Deal
+    cursor: Cursor
+    rows: int
+    draws: int = 0  # made so far, so that each augmentation in a transform gets its own
+
+
+_place: ContextVar[Place | None] = ContextVar("place", default=None)
+
+
+def transform_at(place: Place, transform: Callable[[Any], Any], batch: Any) -> Any:
+    token = _place.set(place)
+    try:
+        return transform(batch)
+    finally:
+        _place.reset(token)
+
+
+def draw(rows: int, count: int) -> NDArray[np.float64]:
+    """Numbers in [0, 1) of shape (count, rows). Outside a stream's transform they come from torch's generator."""
+    place = _place.get()
+    if place is None:
+        return torch.rand(count, rows, dtype=torch.float64, device="cpu").numpy()
+    first, place.draws = place.draws, place.draws + count
+    if rows == place.rows:
+        purpose, counters = "augment", place.deal.positions(place.cursor.position, 0, rows)
+    else:  # the transform has changed the batch's length, so only the batch has a position
+        purpose, counters = f"augment from {place.deal.positions(place.cursor.position, 0, 1)[0]}", np.arange(rows)
+    keys = (order.derive_key(purpose, place.seed, place.cursor.epoch, number) for number in range(first, place.draws))
+    return np.stack([order.uniform(key, counters) for key in keys])

@@ -1,0 +1,1 @@
+"""Reaching a server: threads, channels, calls, mappings and failover. Nothing here imports torch."""

@@ -1,0 +1,129 @@
+"""A server's segment, mapped into this process once and let go as soon as the server is lost."""
+
+import contextlib
+import os
+import socket
+import threading
+import weakref
+
+import numpy as np
+
+from batchwell.client.link.channels import Interrupted
+from batchwell.client.link.endpoint import Endpoint
+from batchwell.protocol import handles
+from batchwell.protocol.description import Description, Placement
+from batchwell.protocol.errors import BatchwellError
+from batchwell.protocol.segments import Segment, map_segment
+from batchwell.v1 import batchwell_pb2 as pb
+
+
+class CannotMap(BatchwellError):
+    """The message gives the cause and the fix."""
+
+
+class Attachment:
+    def __init__(self, address: str, segment: Segment, connection: socket.socket) -> None:
+        self._address = address
+        self._segment: Segment | None = segment
+        self._hang_up = weakref.finalize(self, _hang_up, connection, os.getpid())
+        threading.Thread(
+            target=_release_when_closed, args=(connection, weakref.ref(self)), name="batchwell-watch", daemon=True
+        ).start()
+
+    @property
+    def is_live(self) -> bool:
+        return self._segment is not None
+
+    @property
+    def segment(self) -> Segment:
+        """Hold it only for one gather: a restarted server may need the memory."""
+        segment = self._segment
+        if segment is None:
+            raise Interrupted(f"{self._address}: the server went away")
+        return segment
+
+    def release(self) -> None:
+        if self._hang_up.alive:  # it is not at exit, when unmapping on the watching thread could abort the process
+            self._segment = None
+            self._hang_up()
+
+
+_attachments: weakref.WeakValueDictionary[tuple[str, str, bytes], Attachment] = weakref.WeakValueDictionary()
+
+
+def attach(endpoint: Endpoint, description: Description, placement: Placement) -> Attachment:
+    key = endpoint.address, description.fingerprint, placement.gpu_uuid
+    attachment = _attachments.get(key)
+    if attachment is None or not attachment.is_live:
+        attachment = _attachments[key] = _attach_afresh(endpoint, description, placement)
+    return attachment
+
+
+def _attach_afresh(endpoint: Endpoint, description: Description, placement: Placement) -> Attachment:
+    location = pb.Location.ValueType(placement.location)
+    offer = endpoint.attach(pb.AttachRequest(dataset=description.ref, location=location, gpu_uuid=placement.gpu_uuid))
+    connection, descriptor = _redeem(offer)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(connection)
+        try:
+            segment = map_segment(descriptor, description.schema, placement)
+        except (OSError, BatchwellError) as error:
+            raise CannotMap(f"mapping {placement.label} failed: {error}") from None
+        finally:
+            os.close(descriptor)
+        _compare(endpoint, description, segment)
+        on_failure.pop_all()
+    return Attachment(endpoint.address, segment, connection)
+
+
+def _redeem(offer: pb.AttachResponse) -> tuple[socket.socket, int]:
+    failures = []
+    for folder in dict.fromkeys(filter(None, (os.environ.get(handles.SOCKET_DIR_VARIABLE), offer.socket_dir))):
+        try:
+            return handles.redeem(folder, offer.socket_name, offer.ticket)
+        except OSError as error:
+            failures.append(f"{folder}: {error.strerror or error}")
+        except (handles.HandleRefused, ValueError) as error:
+            failures.append(f"{folder}: {error}")
+    raise CannotMap(
+        f"the server's socket is out of reach ({'; '.join(failures)}). Share the server's socket folder, "
+        f"{offer.socket_dir}, with this process (in Docker, as a volume), and set {handles.SOCKET_DIR_VARIABLE} "
+        "if it has another path here."
+    )
+
+
+def _compare(endpoint: Endpoint, description: Description, segment: Segment) -> None:
+    """A mapping is trusted once a few of its rows equal those that the server sends."""
+    schema = description.schema
+    rows = np.unique([0, schema.rows // 2, schema.rows - 1])
+    sent = endpoint.read_rows(description.ref, schema.fields, rows)
+    for field, expected in zip(schema.fields, sent.columns, strict=True):
+        found = np.empty_like(expected)
+        segment.take(field.name, rows, found)
+        if not np.array_equal(found, expected):
+            raise CannotMap(f"the mapped field {field.name!r} differs from the server's. Restart the server.")
+
+
+def _release_when_closed(connection: socket.socket, attachment: weakref.ref[Attachment]) -> None:
+    with connection, contextlib.suppress(OSError):
+        connection.recv(1)
+    if found := attachment():
+        found.release()
+
+
+def _hang_up(connection: socket.socket, owner: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.getpid() == owner:
+            connection.shutdown(socket.SHUT_RDWR)  # wakes the watching thread, which closes it
+        else:
+            connection.close()  # a shutdown would cut the parent off too
+
+
+def _release_all() -> None:
+    """A forked child inherits no mapping, and attaches afresh."""
+    for attachment in list(_attachments.values()):
+        attachment.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_all)

@@ -1,0 +1,190 @@
+"""The calls of batchwell.proto to one address. Each is tried once, and runs to its end before it returns."""
+
+import contextlib
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+
+from batchwell.client.link.channels import Interrupted, calling
+from batchwell.client.link.tls import Tls
+from batchwell.protocol import calls, limits
+from batchwell.protocol.errors import BatchwellError
+from batchwell.protocol.frames import Block, read_blocks
+from batchwell.protocol.schema import FieldSpec
+from batchwell.protocol.segments import Bytes, Rows
+from batchwell.v1 import batchwell_pb2 as pb
+from batchwell.v1.batchwell_pb2_grpc import BatchwellServiceStub
+
+Allocate = Callable[[int, int], Bytes]  # rows, bytes in a row
+
+_ADDRESS = re.compile(r"(\[[^]]+]|[^\s:/]+):(?P<port>[0-9]{1,5})")
+_QUICK_CALL_SECONDS = 10
+# Pings notice a lost server long before a stream's deadline, which is only a backstop and must spare slow links.
+_STREAM_SECONDS = 25
+_SLOWEST_BYTES_PER_SECOND = 50_000
+
+
+class Loading(Interrupted):
+    pass
+
+
+class _MissingArray(Interrupted):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Upload:
+    """A selection's rows or its weights, which a server asks for when it lacks them."""
+
+    kind: pb.ArrayKind.ValueType
+    values: NDArray[Any]
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.sha256(self.values.data).hexdigest()
+
+    def pieces(self) -> Iterator[pb.PutArrayRequest]:
+        yield pb.PutArrayRequest(kind=self.kind, hash=self.hash, size=self.values.nbytes)
+        data = self.values.view(np.uint8)
+        for start in range(0, data.size, limits.FRAME_BYTES):
+            yield pb.PutArrayRequest(data=data[start : start + limits.FRAME_BYTES].tobytes())
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str | None = field(default=None, repr=False)  # None: the variable's, which then is never pickled
+    tls: Tls | None = None
+
+    def list_datasets(self, seconds: float = _QUICK_CALL_SECONDS) -> pb.ListDatasetsResponse:
+        with self._call(seconds) as (channel, options):
+            return BatchwellServiceStub(channel).ListDatasets(pb.ListDatasetsRequest(), **options)
+
+    def status(self) -> pb.GetStatusResponse:
+        with self._call(_QUICK_CALL_SECONDS) as (channel, options):
+            return BatchwellServiceStub(channel).GetStatus(pb.GetStatusRequest(), **options)
+
+    def attach(self, request: pb.AttachRequest) -> pb.AttachResponse:
+        with self._call(_QUICK_CALL_SECONDS) as (channel, options):
+            return BatchwellServiceStub(channel).Attach(request, **options)
+
+    def report(self, progress: pb.Progress) -> None:
+        with self._call(_QUICK_CALL_SECONDS) as (channel, options):
+            BatchwellServiceStub(channel).ReportProgress(pb.ReportProgressRequest(progress=progress), **options)
+
+    def read_rows(self, dataset: pb.DatasetRef, fields: Sequence[FieldSpec], rows: Rows) -> Block:
+        request = pb.ReadRowsRequest(dataset=dataset, rows=rows.tolist(), fields=[each.name for each in fields])
+        (block,) = self._blocks("ReadRows", request, fields, [len(rows)], _allocate, threading.Event())
+        return block
+
+    def stream_batches(
+        self,
+        request: pb.StreamBatchesRequest,
+        columns: Sequence[FieldSpec],
+        batch_sizes: list[int],
+        uploads: Sequence[Upload],
+        abandoned: threading.Event,
+        allocate: Allocate | None = None,
+    ) -> list[Block]:
+        def call() -> list[Block]:
+            return self._blocks("StreamBatches", request, columns, batch_sizes, allocate or _allocate, abandoned)
+
+        try:
+            return call()
+        except _MissingArray:
+            for upload in uploads:
+                with self._call(_stream_seconds(upload.values.nbytes)) as (channel, options):
+                    BatchwellServiceStub(channel).PutArray(upload.pieces(), **options)
+            return call()
+
+    def _blocks(
+        self,
+        method: str,
+        request: Message,
+        columns: Sequence[FieldSpec],
+        batch_sizes: list[int],
+        allocate: Allocate,
+        abandoned: threading.Event,
+    ) -> list[Block]:
+        nbytes = sum(batch_sizes) * sum(column.row_bytes for column in columns)
+        with self._call(_stream_seconds(nbytes)) as (channel, options):
+            # Not through the stub, since frames are parsed without copying their data.
+            start: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{calls.SERVICE}/{method}")
+            call = start(request.SerializeToString(), **options)
+            blocks = []
+            try:
+                for block in read_blocks(call, columns, batch_sizes, allocate):
+                    if abandoned.is_set():
+                        return []
+                    blocks.append(block)
+            finally:
+                call.cancel()
+            return blocks
+
+    @contextlib.contextmanager
+    def _call(self, seconds: float) -> Iterator[tuple[grpc.Channel, dict[str, Any]]]:
+        token = self.token or os.environ.get(calls.TOKEN_VARIABLE, "").strip()
+        metadata = [(calls.AUTHORIZATION, calls.bearer(token))] if token else None
+        with calling(self.address, self.tls) as channel:
+            try:
+                yield channel, {"timeout": seconds, "metadata": metadata}
+            except grpc.RpcError as error:
+                raise self._translate(error.code(), error.details() or "") from None
+
+    def _translate(self, code: grpc.StatusCode, details: str) -> Exception:
+        match code:
+            case grpc.StatusCode.INVALID_ARGUMENT:
+                return ValueError(details)
+            case grpc.StatusCode.UNAUTHENTICATED:
+                return BatchwellError(f"{self.address}: {details} Pass token=, or set {calls.TOKEN_VARIABLE}.")
+            case grpc.StatusCode.UNIMPLEMENTED:
+                return BatchwellError(f"{self.address} is a gRPC server, but not a Batchwell server.")
+            case grpc.StatusCode.INTERNAL if details.startswith(calls.SERVER_FAULT):
+                return BatchwellError(f"{self.address}: {details}. The server's log has more.")
+            case grpc.StatusCode.NOT_FOUND:
+                return _MissingArray(f"{self.address}: {details}")
+            case grpc.StatusCode.UNAVAILABLE if details.startswith(calls.LOADING):
+                return Loading(f"{self.address} is {details}")
+        return Interrupted(f"{self.address}: {self._explain(code, details)}")
+
+    def _explain(self, code: grpc.StatusCode, details: str) -> str:
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return "no answer in time"
+        if "Connection refused" in details:
+            return "connection refused"
+        if "failed to connect" in details:
+            hint = "Does it use TLS, and with these certificates?" if self.tls else "If it uses TLS, pass tls=."
+            return f"{details.rpartition('last error: ')[2]} ({hint})"
+        return details or code.name
+
+
+def parse_addresses(given: str | Sequence[str] | None) -> list[str]:
+    """HOST:PORT addresses from a list, or from text with commas between them, which by default is the variable's."""
+    if given is None:
+        given = os.environ.get("BATCHWELL_ADDRESS") or "localhost:50051"
+    addresses = [each.strip() for each in given.split(",")] if isinstance(given, str) else given
+    if not isinstance(addresses, Sequence) or not addresses:
+        raise ValueError(f"The address must be 'HOST:PORT' or a list of those, not {given!r}.")
+    for address in addresses:
+        match = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
+        if not match or not 0 < int(match["port"]) < 65536:
+            raise ValueError(f"An address is HOST:PORT, such as 'localhost:50051', not {address!r}.")
+    return list(dict.fromkeys(addresses))
+
+
+def _stream_seconds(nbytes: int) -> float:
+    return _STREAM_SECONDS + nbytes / _SLOWEST_BYTES_PER_SECOND
+
+
+def _allocate(rows: int, row_bytes: int) -> Bytes:
+    return np.empty((rows, row_bytes), np.uint8)

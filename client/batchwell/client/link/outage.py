@@ -1,0 +1,54 @@
+"""Waiting for a server, on the trainer's own thread so that Ctrl-C works."""
+
+import logging
+import time
+
+from batchwell.client.link.channels import Interrupted
+from batchwell.client.link.endpoint import Loading
+from batchwell.protocol.errors import ServerUnavailable
+
+logger = logging.getLogger("batchwell.client")
+
+DEFAULT_SECONDS = 600.0
+# A server that has never answered is more likely a wrong address than an outage.
+FIRST_CONTACT_SECONDS = 5.0
+
+_LONGEST_PAUSE_SECONDS = 1.0
+_REMINDER_SECONDS = 60
+
+
+class Outage:
+    """One stretch of failed attempts, timed from the first failure."""
+
+    def __init__(self, timeout: float | None, *, first_contact: bool = False) -> None:
+        self._timeout = timeout
+        self._first_contact = first_contact
+        self._began: float | None = None
+        self._logged = -float("inf")
+        self._pause = 0.0
+
+    @property
+    def seconds(self) -> float:
+        if self._timeout is not None:
+            return self._timeout
+        return FIRST_CONTACT_SECONDS if self._first_contact else DEFAULT_SECONDS
+
+    def wait(self, cause: Interrupted) -> None:
+        """Pause before the next attempt, or raise ServerUnavailable. The first retry is always made, at once."""
+        now = time.monotonic()
+        if isinstance(cause, Loading):
+            self._first_contact = False
+        if self._began is None:
+            self._began = now
+            return
+        waited = now - self._began
+        if waited >= self.seconds:
+            raise ServerUnavailable(
+                f"No Batchwell server was ready within {self.seconds:g} s: {cause}. Check the address and that "
+                "`batchwell serve` is running, or wait longer with connect(timeout=...)."
+            ) from None
+        if now - self._logged >= _REMINDER_SECONDS:
+            self._logged = now
+            logger.warning("Batchwell is waiting up to %.0f s for a server: %s", self.seconds - waited, cause)
+        self._pause = min(2 * self._pause + 0.05, _LONGEST_PAUSE_SECONDS, self.seconds - waited)
+        time.sleep(self._pause)

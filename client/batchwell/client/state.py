@@ -1,0 +1,73 @@
+"""A stream's saved state. Users keep it in checkpoints, so every later release must open what this one writes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchwell.client.arguments import checked_integer
+from batchwell.client.transports.runs import Sampling
+from batchwell.protocol.description import Description
+from batchwell.protocol.steps import Cursor, Deal
+
+VERSION = 1
+
+_MEANINGS = {
+    "fingerprint": "other data",
+    "rows": "another split or subset",
+    "shuffle": "another order",
+    "seed": "another seed",
+    "weights": "other weights",
+}
+
+
+def save(description: Description, sampling: Sampling, cursor: Cursor, worker: Deal | None) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "dataset": description.name,  # for people: the fingerprint decides
+        **_identity(description, sampling),
+        "worker": _worker(worker),
+        "epoch": cursor.epoch,
+        "position": cursor.position,
+    }
+
+
+def load(description: Description, sampling: Sampling, state: Any, worker: Deal | None) -> Cursor:
+    """Where a saved state goes on. Raises ValueError if it is another stream's."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError(f"This is not a state from a Batchwell stream's state_dict(): {state!r:.200}")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"The state has version {state['version']!r}, and this release reads {VERSION}. Upgrade batchwell."
+        )
+    if missing := {*_MEANINGS, "worker", "epoch", "position"} - set(state):
+        raise ValueError(f"The state is damaged: it lacks {sorted(missing)}.")
+    for key, ours in _identity(description, sampling).items():
+        if state[key] != ours:
+            raise ValueError(
+                f"The state is from {_MEANINGS[key]}: it has {key}={state[key]!r}, and this stream has {ours!r}. "
+                "Make the stream as it was made then, or start afresh with set_epoch."
+            )
+    if state["worker"] not in (None, _worker(worker)):
+        raise ValueError(
+            f"The state is of {state['worker']}, and this is {_worker(worker) or 'no worker'}. Behind workers, resume "
+            "needs the same number of workers, batch size and world size."
+        )
+    return Cursor(
+        checked_integer("The state's epoch", state["epoch"], 0, 2**62),
+        checked_integer("The state's position", state["position"], 0, len(sampling.selection)),
+    )
+
+
+def _identity(description: Description, sampling: Sampling) -> dict[str, Any]:
+    return {
+        "fingerprint": description.fingerprint,
+        "rows": sampling.selection.identity,
+        "shuffle": sampling.shuffle,
+        "seed": sampling.seed,
+        "weights": sampling.weights and sampling.weights.hash,
+    }
+
+
+def _worker(deal: Deal | None) -> str | None:
+    if deal is None:
+        return None
+    return f"worker {deal.worker} of {deal.workers}, batch size {deal.batch_size}, world size {deal.world_size}"

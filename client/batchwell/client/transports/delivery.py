@@ -1,0 +1,100 @@
+"""From blocks in host memory to tensors on the trainer's device, still in their stored types.
+
+`allocate` and `stage` run on background threads, ahead of the trainer. `batches` runs on the trainer's.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from batchwell.client.fields import torch_dtype
+from batchwell.client.transports.buffers import Buffers
+from batchwell.protocol.frames import Block
+from batchwell.protocol.schema import FieldSpec
+from batchwell.protocol.segments import Bytes
+
+Columns = Sequence[Tensor]  # one batch of each column
+
+
+class Delivery(Protocol):
+    def allocate(self, rows: int, row_bytes: int) -> Bytes: ...
+
+    def stage(self, block: Block) -> Any: ...
+
+    def batches(self, staged: Any) -> Iterator[Columns]: ...
+
+
+def delivery_to(device: torch.device, columns: Sequence[FieldSpec]) -> Delivery:
+    return GpuDelivery(device, columns) if device.type == "cuda" else HostDelivery(device, columns)
+
+
+def as_samples(data: Tensor, spec: FieldSpec) -> Tensor:
+    """View bytes of shape (rows, bytes in a row) as a field's samples."""
+    return data.view(torch_dtype(spec.dtype)).view(len(data), *spec.shape)
+
+
+class HostDelivery:
+    def __init__(self, device: torch.device, columns: Sequence[FieldSpec]) -> None:
+        self._device = device
+        self._columns = columns
+        self._buffers = Buffers()
+
+    def allocate(self, rows: int, row_bytes: int) -> Bytes:
+        return self._buffers.allocate(rows, row_bytes)
+
+    def stage(self, block: Block) -> Block:
+        return block
+
+    def batches(self, staged: Block) -> Iterator[Columns]:
+        spans = list(itertools.pairwise(itertools.accumulate(staged.batch_sizes, initial=0)))
+        columns = []
+        for spec, data in zip(self._columns, staged.columns, strict=True):
+            samples = data.view(spec.dtype.carrier).reshape(len(data), *spec.shape)
+            # Sliced in NumPy, a tensor's storage is its own batch and no more, so saving it saves only that.
+            tensors = [torch.from_numpy(samples[start:stop]) for start, stop in spans]
+            if samples.dtype.name != spec.dtype.name:
+                tensors = [tensor.view(torch_dtype(spec.dtype)) for tensor in tensors]
+            if self._device.type != "cpu":
+                tensors = [tensor.to(self._device) for tensor in tensors]
+            columns.append(tensors)
+        return zip(*columns, strict=True)
+
+
+class GpuDelivery:
+    """Copies from pinned memory on a side stream, while the trainer's step runs."""
+
+    def __init__(self, device: torch.device, columns: Sequence[FieldSpec]) -> None:
+        self._device = device
+        self._columns = columns
+        self._side_stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def allocate(self, rows: int, row_bytes: int) -> Bytes:
+        with torch.cuda.device(self._device):  # a new thread would otherwise make a context on GPU 0
+            return torch.empty((rows, row_bytes), dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+
+    def stage(self, block: Block) -> tuple[Sequence[int], list[Tensor]]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
+            uploaded = [torch.from_numpy(data).to(self._device, non_blocking=True) for data in block.columns]
+            copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            copied.record()
+            # Waiting here frees the pinned memory for reuse, and spares every stream of the trainer's a wait.
+            copied.synchronize()
+        return block.batch_sizes, uploaded
+
+    def batches(self, staged: tuple[Sequence[int], list[Tensor]]) -> Iterator[Columns]:
+        """Copies, made on the trainer's stream. `staged` is used up.
+
+        Saving a view would save the whole block. And no tensor with a recorded stream may outlive this call:
+        a forked child that dropped one would call CUDA, and abort.
+        """
+        sizes, uploaded = staged
+        stream = torch.cuda.current_stream(self._device)
+        columns = []
+        for spec in self._columns:
+            data = uploaded.pop(0)
+            data.record_stream(stream)  # or the side stream could reuse it before the copies are made
+            columns.append([part.clone() for part in as_samples(data, spec).split_with_sizes(sizes)])
+        return zip(*columns, strict=True)
