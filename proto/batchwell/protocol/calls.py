@@ -11,6 +11,14 @@ LOADING = "loading"
 SERVER_FAULT = "server fault"
 
 
+def health_socket(port: int) -> str:
+    """Where a server with TLS also answers health checks, for probes on its own host that have no certificate.
+
+    An abstract socket belongs to a network namespace, as the port does, and ends with its process.
+    """
+    return f"unix-abstract:batchwell-health-{port}"
+
+
 def bearer(token: str) -> str:
     """The value of the authorization metadata. Raises ValueError, without the token, if it cannot be sent."""
     if not (token and token.isascii() and token.isprintable() and token == token.strip()):

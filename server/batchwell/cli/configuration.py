@@ -85,13 +85,13 @@ class Configuration:
     def _token(self) -> str | None:
         variable = os.environ.get("BATCHWELL_TOKEN", "").strip()
         if path := (self.variables | self.flags).get("token_file"):
-            return _read_token(path)
+            return read_token(path)
         if not variable and (path := self.file.values.get("token_file")):
-            return _read_token(path)
+            return read_token(path)
         return variable or None
 
 
-def _read_token(path: Path) -> str:
+def read_token(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(_LONGEST_TOKEN + 1)
     token = content.decode("utf-8-sig", "replace").strip()

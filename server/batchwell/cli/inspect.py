@@ -8,6 +8,7 @@ import typer
 
 from batchwell.cli import options
 from batchwell.cli.configuration import Configuration
+from batchwell.cli.reaching import trainer_address
 
 if TYPE_CHECKING:
     from batchwell.server.plan import Plan
@@ -30,20 +31,13 @@ def inspect(
     configuration = Configuration.gather(flags)
     plans = [recipe.plan() for recipe in configuration.recipes()]
     warnings = class_warnings([(plan.name, plan.schema) for plan in plans])
-    address = _trainer_address(configuration.values.get("listen"))
+    address = trainer_address(configuration.values.get("listen"))
     snippets = [trainer_snippet(plan.name, plan.schema, address) for plan in plans]
     (_print_json if as_json else _print_tables)(plans, snippets, warnings)
     if preview:
         from batchwell.cli.preview import draw_preview
 
         draw_preview(plans, preview)
-
-
-def _trainer_address(listen: str | None) -> str | None:
-    host, _, port = (listen or "").rpartition(":")
-    if not port.isdecimal() or int(port) == 0:
-        return None
-    return f"{'localhost' if host in ('', '0.0.0.0', '[::]') else host}:{port}"
 
 
 def _print_tables(plans: list["Plan"], snippets: list[str], warnings: list[str]) -> None:

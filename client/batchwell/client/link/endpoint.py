@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ from batchwell.v1.batchwell_pb2_grpc import BatchwellServiceStub
 Allocate = Callable[[int, int], Bytes]  # rows, bytes in a row
 
 _ADDRESS = re.compile(r"(\[[^]]+]|[^\s:/]+):(?P<port>[0-9]{1,5})")
+_THIS_HOST = ("localhost", "127.0.0.1", "[::1]")
+_HEALTH_SECONDS = 4
 _QUICK_CALL_SECONDS = 10
 # Pings notice a lost server long before a stream's deadline, which is only a backstop and must spare slow links.
 _STREAM_SECONDS = 25
@@ -73,6 +76,21 @@ class Endpoint:
     def status(self) -> pb.GetStatusResponse:
         with self._call(_QUICK_CALL_SECONDS) as (channel, options):
             return BatchwellServiceStub(channel).GetStatus(pb.GetStatusRequest(), **options)
+
+    def is_serving(self) -> bool:
+        """The standard health check. On the server's own host it works without the TLS settings."""
+        host, _, port = self.address.rpartition(":")
+        if host in _THIS_HOST and sys.platform == "linux":
+            with contextlib.suppress(Interrupted):
+                return Endpoint(calls.health_socket(int(port)), self.token)._check_health()
+        return self._check_health()
+
+    def _check_health(self) -> bool:
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        with self._call(_HEALTH_SECONDS) as (channel, options):
+            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), **options)
+        return bool(answer.status == answer.SERVING)
 
     def attach(self, request: pb.AttachRequest) -> pb.AttachResponse:
         with self._call(_QUICK_CALL_SECONDS) as (channel, options):

@@ -1,6 +1,7 @@
 """Everything that listens, started and stopped together."""
 
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,8 @@ from batchwell.server.serving.dispatch import handler_for
 from batchwell.server.serving.handover import Handover
 from batchwell.server.serving.service import Service
 from batchwell.server.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2
 _MOST_GATHERERS = 16
@@ -75,7 +78,29 @@ async def hosting(settings: Settings) -> AsyncIterator[Host]:
 
         host = Host(str(address._replace(port=port)), service, health_service)
         await host.set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
+        if settings.metrics:
+            from batchwell.server.serving.metrics import exporting
+
+            where = await stack.enter_async_context(exporting(service, settings.metrics))
+            logger.info("Metrics are at http://%s/metrics", where, extra={"metrics": where})
         await server.start()
         stack.push_async_callback(server.stop, _GRACE_SECONDS)
+        if credentials:
+            await stack.enter_async_context(_local_health(health_service, port))
         stack.push_async_callback(health_service.enter_graceful_shutdown)
         yield host
+
+
+@contextlib.asynccontextmanager
+async def _local_health(health_service: health.aio.HealthServicer, port: int) -> AsyncIterator[None]:
+    server = grpc.aio.server()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    try:
+        server.add_insecure_port(calls.health_socket(port))
+    except RuntimeError:
+        logger.warning("Another process has %s, so give health checks the TLS settings", calls.health_socket(port))
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(None)
