@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from batchwell.client import BatchwellError, ServerUnavailable, connect
+from tests.support import free_address
+
+
+def test_no_server_at_the_address():
+    nowhere = free_address()
+    with pytest.raises(ServerUnavailable, match=f"{nowhere}: connection refused.*batchwell serve") as caught:
+        connect(nowhere)
+    assert isinstance(caught.value, BatchwellError)
+
+
+@pytest.mark.parametrize("text", ["localhost", "http://localhost:50051", "localhost:0", ":50051", [], 50051])
+def test_something_that_is_no_address(text):
+    with pytest.raises(ValueError, match="HOST:PORT"):
+        connect(text)
+
+
+def test_the_address_comes_from_the_environment(address, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_ADDRESS", address)
+    assert len(connect(name="small")) == 1000
+
+
+def test_an_unknown_or_missing_dataset_name(address):
+    with pytest.raises(ValueError, match=r"no dataset 'smal'\. Did you mean 'small'\? Available: 'small', 'large'"):
+        connect(address, "smal")
+    with pytest.raises(ValueError, match=r"\['small', 'large'\]\. Name one"):
+        connect(address)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "error"), [(0, ValueError), (-1, ValueError), (1.5, TypeError), (None, TypeError), (True, TypeError)]
+)
+def test_a_batch_size_that_is_no_count_leaves_other_streams_running(small, batch_size, error):
+    running = iter(small.batches(10, "y"))
+    next(running)
+    with pytest.raises(error, match="batch_size must be"):
+        small.batches(batch_size)
+    assert len(list(running)) == 99
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_gpu_that_is_not_there(small):
+    with pytest.raises(ValueError, match="torch sees 0 GPUs"):
+        next(iter(small.batches(4, device="cuda:0")))

@@ -1,0 +1,81 @@
+import os
+import signal
+import socket
+import threading
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from batchwell.client import BatchwellError, ServerUnavailable, connect
+from batchwell.server import serve
+from tests.support import eventually, numbered, start_python
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_files_and_copies_of_arrays_are_served_until_the_with_ends(tmp_path):
+    np.savez(tmp_path / "file.npz", y=np.array([5, 7] * 5))
+    x = torch.arange(6.0).view(3, 2)
+    with serve({"file": tmp_path / "file.npz", "arrays": {"x": x, "y": np.array([7, 5, 7])}}, classes="y") as server:
+        x.zero_()
+        arrays = connect(server.address, "arrays")
+        assert arrays.read("x").tolist() == [[0, 1], [2, 3], [4, 5]]
+        assert (arrays.read("y").tolist(), arrays.fields["y"].classes) == ([1, 0, 1], ["5", "7"])
+        assert len(connect(server.address, "file")) == 10
+    with pytest.raises(ServerUnavailable):
+        connect(server.address, "file", timeout=0)
+    server.close()
+
+
+def test_it_outlives_the_thread_that_started_it():
+    servers = []
+    thread = threading.Thread(target=lambda: servers.append(serve({"data": numbered(5)})))
+    thread.start()
+    thread.join()
+    with servers[0] as server:
+        assert connect(server.address).read("y").tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_failure_leaves_no_process_behind(tmp_path):
+    children = set(psutil.Process().children())
+    (tmp_path / "empty.h5").touch()
+    with pytest.raises(BatchwellError, match=r"empty\.h5"):
+        serve({"data": tmp_path / "empty.h5"})
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BatchwellError, match="port is in use"):
+        serve({"data": numbered(5)}, listen=f"127.0.0.1:{taken.getsockname()[1]}")
+    assert set(psutil.Process().children()) <= children
+
+
+@pytest.mark.parametrize("ending", ["exit", "kill"])
+def test_an_unguarded_script_runs_once_and_its_server_ends_with_it(ending):
+    script = """
+        import os, sys, time
+        import numpy, psutil
+        from batchwell.server import serve
+
+        serve({"data": {"x": numpy.arange(10)}})
+        (server,) = psutil.Process().children()
+        if os.fork() == 0:
+            sys.exit()  # runs the exit hooks, which must leave the parent's server alone
+        os.wait()
+        if os.fork() == 0:
+            time.sleep(100)  # holds whatever the owner had open
+        print(server.pid)
+        input()
+    """
+    with start_python(script) as owner:
+        server = int(owner.stdout.readline())
+        assert not has_ended(server)
+        if ending == "kill":
+            os.kill(owner.pid, signal.SIGKILL)
+        else:
+            print(file=owner.stdin, flush=True)
+        owner.wait(30)
+        eventually(lambda: has_ended(server))
