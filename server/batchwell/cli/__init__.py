@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchwell.cli import inspect, serve, status
+from batchwell.cli import demo, inspect, serve, status
 from batchwell.protocol.errors import BatchwellError
 from batchwell.server import logs
 from batchwell.server.terminal import printable_lines
@@ -16,6 +16,7 @@ __all__ = ["main"]
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
 app.command()(inspect.inspect)
+app.command()(demo.demo)
 app.command()(status.status)
 
 
