@@ -15,5 +15,5 @@ def driver(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def worker(driver):
-    with Worker(driver) as process:
+    with Worker(driver, stand_in.pass_on) as process:
         yield process

@@ -5,7 +5,9 @@ import importlib.metadata
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 HERE = Path(__file__).parent
 LIVE = ("live_handles", "live_ranges", "live_pinned_bytes", "live_contexts")
@@ -48,6 +50,19 @@ def install():
     library()
     gpu.torchs_as_tensor, gpu.as_tensor = gpu.as_tensor, as_tensor
     torch.cuda.is_available = lambda: False  # a CUDA build of torch must not take it for a real driver
+
+
+def pass_on():
+    """multiprocessing replaces sys.path, which an embedded server's process takes its own from."""
+    sys.path.insert(0, str(HERE / "site"))
+
+
+def pose_as_trainer(ordinal=0):
+    """Make this process's streams take the way of a trainer on that GPU. Their tensors stay on the CPU."""
+    from batchwell.client import devices
+    from batchwell.protocol.segments.gpu import gpu_uuid
+
+    return mock.patch.object(devices, "gpu_uuid_of", return_value=gpu_uuid(ordinal))
 
 
 def library():

@@ -1,0 +1,222 @@
+"""Serving four times the memory limit from disk, and restarting from the cache.
+
+python -m benchmarks.disk
+"""
+
+import ctypes
+import io
+import json
+import mmap
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from batchwell.server.storage.room import memory_cgroups
+
+LIMIT = 640 << 20  # for the server and the trainer together; importing torch takes a third of it
+SAMPLE = (3, 128, 128)
+ROWS = -(-4 * LIMIT // int(np.prod(SAMPLE)))
+DISTINCT = 101  # samples, each compressed once, so that making the file takes seconds
+BATCH = 64
+BASELINE_SECONDS = 4
+JPEGS, JPEG_SIDE = 50_000, 64
+TRIALS = 3
+
+
+def measure() -> dict:
+    # Not /tmp, which may be memory.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        results = {"larger_than_memory": larger_than_memory(Path(folder))}
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        return results | {"restart": restart(Path(folder))}
+
+
+def larger_than_memory(folder: Path) -> dict:
+    """Whole epochs from `--device disk`, against h5py in a DataLoader with its best number of workers.
+
+    The file has one gzip chunk a sample, which is the kindest layout to h5py.
+    """
+    path, cache = folder / "images.h5", folder / "cache"
+    write_hdf5(path)
+    evict(path)
+    cores = len(os.sched_getaffinity(0))
+    rates: dict[str, list[float]] = {"batchwell": [], "0": [], str(min(cores, 4)): []}
+    with (
+        memory_limit("batchwell") as ours,
+        memory_limit("h5py") as theirs,
+        server(ours, path, "--device", "disk", "--cache-dir", cache) as address,
+    ):
+        [entry] = cache.iterdir()
+        for _ in range(TRIALS):
+            for name, measured in rates.items():
+                evict(path)
+                evict(entry)
+                if name == "batchwell":
+                    measured.append(trainer(ours, "batchwell", address, entry))
+                else:
+                    measured.append(trainer(theirs, "h5py", name, path))
+    medians = {name: statistics.median(measured) for name, measured in rates.items()}
+    batchwell = medians.pop("batchwell")
+    return {
+        "method": "cgroup" if ours else "pages evicted after each half of the limit",
+        "limit_bytes": LIMIT,
+        "dataset_bytes": ROWS * int(np.prod(SAMPLE)),
+        "batchwell_rows_per_second": batchwell,
+        "h5py_rows_per_second_by_workers": medians,
+        "ratio": batchwell / max(medians.values()),
+    }
+
+
+def restart(folder: Path) -> dict:
+    """Seconds from the command to its ready line, with an empty cache and with a current one."""
+    write_jpegs(folder / "images")
+    seconds: dict[str, list[float]] = {"first": [], "again": []}
+    for trial in range(TRIALS):
+        for measured in seconds.values():
+            start = time.perf_counter()
+            with server([], folder / "images", "--device", "cpu", "--cache-dir", folder / f"cache{trial}"):
+                measured.append(time.perf_counter() - start)
+    first, again = map(statistics.median, seconds.values())
+    return {"jpegs": JPEGS, "side": JPEG_SIDE, "first_seconds": first, "restart_seconds": again, "ratio": first / again}
+
+
+def pictures(shape: tuple[int, int, int]) -> np.ndarray:
+    """Gradients under noise, which compress about as photographs do."""
+    random = np.random.default_rng(0)
+    slopes = random.uniform(-1, 1, (DISTINCT, 3, 1, 1, 1)) * 40 / max(shape)
+    ramps = 128 + (slopes * np.indices(shape)).sum(axis=1)
+    return (ramps + random.normal(0, 5, ramps.shape)).clip(0, 255).astype(np.uint8)
+
+
+def write_hdf5(path: Path) -> None:
+    import h5py
+
+    chunks = [zlib.compress(sample.tobytes(), 4) for sample in pictures(SAMPLE)]
+    with h5py.File(path, "w") as file:
+        file["y"] = np.arange(ROWS)
+        x = file.create_dataset("x", (ROWS, *SAMPLE), np.uint8, chunks=(1, *SAMPLE), compression="gzip")
+        for row in range(ROWS):
+            x.id.write_direct_chunk((row, 0, 0, 0), chunks[row % DISTINCT])
+
+
+def write_jpegs(folder: Path) -> None:
+    from PIL import Image
+
+    encoded = []
+    for pixels in pictures((JPEG_SIDE, JPEG_SIDE, 3)):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+        encoded.append(file.getvalue())
+    for label in range(10):
+        (folder / str(label)).mkdir(parents=True)
+    for number in range(JPEGS):
+        (folder / str(number % 10) / f"{number}.jpg").write_bytes(encoded[number % DISTINCT])
+
+
+@contextmanager
+def memory_limit(name: str) -> Iterator[list[str]]:
+    """The words that put a command in a new control group under ours. None, where that is not allowed."""
+    for parent, kind in list(memory_cgroups())[:1]:
+        group = parent / f"benchmark-{name}-{os.getpid()}"
+        try:
+            try:
+                group.mkdir()
+                (group / ("memory.max" if kind == "cgroup2" else "memory.limit_in_bytes")).write_text(f"{LIMIT}")
+            except OSError:
+                break
+            yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+            return
+        finally:
+            with suppress(OSError):
+                group.rmdir()
+    yield []
+
+
+def evict(path: Path) -> None:
+    """Drop a file from the page cache, which first takes dropping it from this process's mappings."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith(str(path)):
+            start, stop = (int(address, 16) for address in line.split()[0].split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def server(limited: list[str], *arguments: object) -> Iterator[str]:
+    command = [*limited, sys.executable, "-m", "batchwell.cli", "serve", "--listen", "127.0.0.1:0"]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        try:
+            ready = next((line for line in process.stdout if line.startswith("ready on ")), None)
+            if ready is None:
+                log.seek(0)
+                raise RuntimeError(f"The server ended with status {process.wait()}:\n{log.read()}")
+            yield ready.split()[-1]
+        finally:
+            process.terminate()
+
+
+def trainer(limited: list[str], kind: str, argument: str, path: Path) -> float:
+    code = f"from benchmarks.disk import train; train({kind!r}, {argument!r}, {str(path)!r}, {not limited})"
+    root = Path(__file__).parent.parent
+    return float(subprocess.check_output([*limited, sys.executable, "-c", code], cwd=root))
+
+
+class Hdf5Rows:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._columns = None
+
+    def __len__(self) -> int:
+        return ROWS
+
+    def __getitem__(self, row: int) -> tuple:
+        if self._columns is None:  # opened in each worker
+            import h5py
+
+            file = h5py.File(self._path)
+            self._columns = file["x"], file["y"][:]
+        x, y = self._columns
+        return x[row], y[row]
+
+
+def train(kind: str, argument: str, path: str, must_evict: bool) -> None:
+    """Print the rows a second. h5py is stopped early: it is slow, and its rate is steady."""
+    import torch
+
+    from batchwell.client import connect
+
+    torch.set_num_threads(1)
+    if kind == "batchwell":
+        loader = connect(argument, transport="shared").batches(BATCH, ("x", "y"), device="cpu")
+    else:
+        loader = torch.utils.data.DataLoader(Hdf5Rows(path), BATCH, shuffle=True, num_workers=int(argument))
+    corners = torch.from_numpy(pictures(SAMPLE)[:, :, -1, -1].copy())
+    seen, start = [], None
+    for step, (x, y) in enumerate(loader):
+        start = start or time.perf_counter()
+        seen.append(y.clone())
+        assert torch.equal(x[:, :, -1, -1], corners[y % DISTINCT])
+        if must_evict and step % (ROWS // 8 // BATCH) == 0:
+            evict(Path(path))
+        if kind == "h5py" and time.perf_counter() - start > BASELINE_SECONDS:
+            break
+    seconds, rows = time.perf_counter() - start, torch.cat(seen)
+    assert kind == "h5py" or torch.equal(rows.sort().values, torch.arange(ROWS)), "the epoch is not exact"
+    print((len(rows) - BATCH) / seconds)
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))

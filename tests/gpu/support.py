@@ -1,0 +1,61 @@
+import gc
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from batchwell.client import connect
+from tests.storage.samples import tensors_of_every_dtype
+from tests.support import numbered
+
+ROWS = 150_000  # more than two runs
+GIB = 1 << 30
+
+
+class Way(NamedTuple):
+    address: str
+    transport: str  # to ask for
+    reported: str
+
+    def connect(self, name):
+        return connect(self.address, name, transport=self.transport)
+
+
+def write_datasets(folder):
+    np.savez(folder / "numbered.npz", **numbered(ROWS))
+    torch.save(tensors_of_every_dtype(), folder / "types.pt")
+    return sorted(folder.iterdir())
+
+
+def assert_exact_epoch(batches, device="cuda"):
+    x, y = map(torch.cat, zip(*batches, strict=True))
+    assert x.device.type == y.device.type == device
+    assert torch.equal(x.cpu(), torch.from_numpy(numbered(ROWS)["x"])[y.cpu()])
+    assert torch.equal(y.cpu().sort().values, torch.arange(ROWS))
+
+
+def train_an_epoch(address, transport="shared"):
+    """Check an epoch of "numbered", and return the transport."""
+    stream = connect(address, "numbered", transport=transport).batches(1000, ("x", "y"))
+    assert_exact_epoch(stream)
+    return stream.transport
+
+
+def used_on_card():
+    """By all processes."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
+def wide_rows(size):
+    """A field of `size` bytes that takes no memory here. Row r is a MiB of int32 values, all r."""
+    rows = size >> 20
+    return np.broadcast_to(np.arange(rows, dtype=np.int32)[:, None], (rows, 1 << 18))
+
+
+def assert_wide_rows(rows, x):
+    assert x.is_cuda
+    assert (x == rows[:, None]).all()
