@@ -1,6 +1,7 @@
 """A served dataset as both ends describe it, and its checked passage to and from the proto."""
 
 import enum
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,6 +9,8 @@ from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import ProtocolError, unknown_name
 from batchwell.protocol.schema import FieldSpec, Schema
 from batchwell.v1 import batchwell_pb2 as pb
+
+_MOST_AXES = 63  # NumPy's limit, less one for the rows
 
 
 class Location(enum.IntEnum):
@@ -71,7 +74,11 @@ class Description:
         schema = Schema(info.rows, tuple(map(_field_from_proto, info.fields)))
         if len(schema.by_name) != len(schema.fields) or "" in schema.by_name:
             raise ProtocolError(f"The server describes {info.name!r} with an empty or repeated field name.")
-        if max(schema.nbytes, schema.rows) >= 2**62:
+        if not (schema.rows and schema.fields and info.fingerprint):
+            raise ProtocolError(f"The server describes {info.name!r} with no rows, no fields or no fingerprint.")
+        # An axis of length 0 leaves no bytes, but an array's other axes must still multiply to a size.
+        cells = max(math.prod(filter(None, spec.shape)) for spec in schema.fields)
+        if max(schema.nbytes, schema.rows * cells) >= 2**58:
             raise ProtocolError(f"The server describes {info.name!r} as larger than any machine can hold.")
         placements = tuple(
             Placement(Location(each.location), each.size, each.label, each.gpu_uuid)
@@ -105,5 +112,7 @@ def _field_from_proto(info: pb.FieldInfo) -> FieldSpec:
             f"Field {info.name!r} has the type {info.dtype!r}, which this release does not know. "
             "Install the server's release of batchwell here."
         )
+    if len(info.shape) > _MOST_AXES:
+        raise ProtocolError(f"The server describes field {info.name!r} with {len(info.shape):,} axes.")
     classes = tuple(info.classes) or None
     return FieldSpec(info.name, DTYPES[info.dtype], tuple(info.shape), classes, info.is_image)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchwell.cli import demo, inspect, serve, status
+from batchwell.cli import demo, doctor, inspect, serve, status
 from batchwell.protocol.errors import BatchwellError
 from batchwell.server import logs
 from batchwell.server.terminal import printable_lines
@@ -18,6 +18,7 @@ app.command()(serve.serve)
 app.command()(inspect.inspect)
 app.command()(demo.demo)
 app.command()(status.status)
+app.command()(doctor.doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -27,6 +27,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def run(settings: Settings, load: Callable[[], Sequence[Stored]], on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads, so that a signal stops that too."""
+    began = time.monotonic()
     _raise_descriptor_limit()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)
@@ -37,9 +38,12 @@ def run(settings: Settings, load: Callable[[], Sequence[Stored]], on_ready: Call
             logger.info("Listening on %s, and loading", host.address, extra={"address": host.address})
             _wait(loop, host.publish([Served(stored) for stored in load()]))
             _keep_freed_buffers()
+            logger.info("Serving on %s, after %.1f s", host.address, time.monotonic() - began)
             on_ready(host.address)
             while True:
                 time.sleep(0.2)  # another thread may get the signal, which would not end a longer wait
+        except KeyboardInterrupt as interrupt:
+            logger.info("Stopping on %s", interrupt)
         finally:
             _wait(loop, stack.aclose())
     logger.info("Stopped")
@@ -48,7 +52,7 @@ def run(settings: Settings, load: Callable[[], Sequence[Stored]], on_ready: Call
 def _interrupt(number: int, frame: object) -> None:
     for each in (signal.SIGTERM, signal.SIGINT):
         signal.signal(each, signal.SIG_DFL)  # a second signal ends the process at once
-    raise KeyboardInterrupt
+    raise KeyboardInterrupt(signal.Signals(number).name)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Waiting for a server, on the trainer's own thread so that Ctrl-C works."""
 
 import logging
+import math
 import time
 
 from batchwell.client.link.channels import Interrupted
@@ -24,7 +25,7 @@ class Outage:
         self._timeout = timeout
         self._first_contact = first_contact
         self._began: float | None = None
-        self._logged = -float("inf")
+        self._logged = -math.inf
         self._pause = 0.0
 
     @property
@@ -33,22 +34,28 @@ class Outage:
             return self._timeout
         return FIRST_CONTACT_SECONDS if self._first_contact else DEFAULT_SECONDS
 
-    def wait(self, cause: Interrupted) -> None:
-        """Pause before the next attempt, or raise ServerUnavailable. The first retry is always made, at once."""
+    def wait(self, cause: Interrupted) -> bool:
+        """Pause before the next attempt, or raise ServerUnavailable. Returns whether it logged the wait.
+
+        The first retry is always made, at once: the failure may be old news to a trainer that was paused.
+        """
         now = time.monotonic()
-        if isinstance(cause, Loading):
-            self._first_contact = False
+        if isinstance(cause, Loading) and self._first_contact:
+            self._first_contact, self._logged = False, -math.inf  # the wait is longer than the log has said
+        is_first = self._began is None
         if self._began is None:
             self._began = now
-            return
-        waited = now - self._began
-        if waited >= self.seconds:
+        left = self.seconds - (now - self._began)
+        if left <= 0 and not is_first:
             raise ServerUnavailable(
                 f"No Batchwell server was ready within {self.seconds:g} s: {cause}. Check the address and that "
                 "`batchwell serve` is running, or wait longer with connect(timeout=...)."
             ) from None
-        if now - self._logged >= _REMINDER_SECONDS:
+        is_due = now - self._logged >= _REMINDER_SECONDS
+        if is_due:
             self._logged = now
-            logger.warning("Batchwell is waiting up to %.0f s for a server: %s", self.seconds - waited, cause)
-        self._pause = min(2 * self._pause + 0.05, _LONGEST_PAUSE_SECONDS, self.seconds - waited)
-        time.sleep(self._pause)
+            logger.warning("Batchwell is waiting up to %.0f s for a server: %s", left, cause)
+        if not is_first:
+            self._pause = min(2 * self._pause + 0.05, _LONGEST_PAUSE_SECONDS, left)
+            time.sleep(self._pause)
+        return is_due

@@ -1,6 +1,7 @@
 """What the server is doing, for `batchwell status` and the metrics."""
 
 import contextlib
+import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -8,12 +9,16 @@ from collections.abc import Iterator
 import grpc
 
 from batchwell.protocol import limits
+from batchwell.server.serving.journal import Journal
 from batchwell.server.serving.refusal import Refusal, invalid
 from batchwell.v1 import batchwell_pb2 as pb
 
 _FORGET_AFTER_SECONDS = 60
 _MOST_TRAINERS = 4096
 _MOST_REPORT_BYTES = 1024
+_ALARMING = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+# Not "loading" or a missing array, which are part of the ordinary exchange.
+_LOGGED = (*_ALARMING, grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
 
 
 class Activity:
@@ -23,6 +28,12 @@ class Activity:
         self.sent_bytes: Counter[str] = Counter()  # by dataset
         self.calls: Counter[tuple[str, str]] = Counter()  # by method and status
         self._reports: OrderedDict[str, tuple[pb.Progress, float]] = OrderedDict()
+        self._arrivals = Journal(logging.INFO)
+        self._refusals = {code: Journal(logging.WARNING if code in _ALARMING else logging.INFO) for code in _LOGGED}
+
+    def note_refusal(self, method: str, peer: str, refusal: Refusal) -> None:
+        if journal := self._refusals.get(refusal.code):
+            journal.write(f"Refused {method} from {peer}: {refusal}", peer=peer, status=refusal.code.name)
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[None]:
@@ -42,6 +53,10 @@ class Activity:
             raise invalid(f"A report needs an id, and may take {_MOST_REPORT_BYTES:,} bytes at most.")
         if not 0 <= progress.rows_per_second < float("inf"):
             raise invalid(f"A rate cannot be {progress.rows_per_second}.")
+        if progress.id not in self._reports:
+            facts = {name: getattr(progress, name) for name in ("host", "pid", "dataset", "transport", "epoch")}
+            line = "Process {pid} on {host!r} reads {dataset!r} by {transport!r}, from epoch {epoch}"
+            self._arrivals.write(line.format_map(facts), **facts)
         self._reports[progress.id] = progress, time.monotonic()
         self._reports.move_to_end(progress.id)
         if len(self._reports) > _MOST_TRAINERS:

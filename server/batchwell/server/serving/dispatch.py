@@ -60,6 +60,7 @@ def _method_handler(service: Service, method: MethodDescriptor, token: str | Non
             return response
         except Refusal as refusal:
             code, details = refusal.code, str(refusal)
+            service.activity.note_refusal(method.name, context.peer(), refusal)
         except grpc.aio.BaseError:
             return None  # the trainer went away in mid-write
         except Exception as error:

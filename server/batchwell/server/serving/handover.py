@@ -68,7 +68,8 @@ class Handover:
         _remove_stale_sockets(self.folder)
         with handles.short_path(self.folder, self.socket_name) as path:
             listener.bind(path)
-            os.chmod(path, 0o666)  # the ticket authorises, so that trainers may run as any user
+            # The ticket authorises, so trainers may run as any user. The sticky bit keeps /tmp's cleaner off it.
+            os.chmod(path, 0o666 | stat.S_ISVTX)
         listener.listen(socket.SOMAXCONN)
         listener.setblocking(False)
 

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import logging
 import socket
 import ssl
 from pathlib import Path
@@ -12,6 +13,8 @@ import grpc
 from batchwell.protocol import calls
 from batchwell.protocol.errors import InputError
 from batchwell.server.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 class Address(NamedTuple):
@@ -50,16 +53,21 @@ def port_in_use(address: str, option: str) -> InputError:
 
 
 def check_access(address: Address, settings: Settings) -> None:
+    is_private = ipaddress.ip_address(address.host).is_loopback
     if settings.token is not None:
         try:
             calls.bearer(settings.token)
         except ValueError as error:
             raise InputError(str(error)) from None
-    elif not (ipaddress.ip_address(address.host).is_loopback or settings.insecure):
+    elif not (is_private or settings.insecure):
         raise InputError(
             f"Other machines can reach {settings.listen}, so it needs a token: set {calls.TOKEN_VARIABLE} or "
             "pass --token-file. To let anyone who can reach it read the data, pass --insecure."
         )
+    if not (is_private or settings.token or settings.tls_client_ca):
+        logger.warning("There is no token, so anyone who can reach %s can read the data", settings.listen)
+    elif not (is_private or settings.tls_cert):
+        logger.info("There is no TLS, so the token and the data cross the network as they are")
 
 
 def tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:

@@ -1,0 +1,74 @@
+"""Asking several servers at once what they hold."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from batchwell.client.link import background
+from batchwell.client.link.channels import Interrupted
+from batchwell.client.link.endpoint import Endpoint, Loading
+from batchwell.protocol.description import Description
+from batchwell.protocol.errors import unknown_name
+from batchwell.protocol.handles import host_id
+from batchwell.v1 import batchwell_pb2 as pb
+
+# A replica whose machine is off never answers, and must not hold up every worker that starts.
+_STRAGGLER_SECONDS = 1
+
+
+class Answer(NamedTuple):
+    endpoint: Endpoint
+    listing: pb.ListDatasetsResponse
+
+    @property
+    def is_on_this_host(self) -> bool:
+        return bool(self.listing.host_id) and self.listing.host_id == host_id()
+
+    def dataset(self, name: str) -> pb.DatasetInfo | None:
+        return next((info for info in self.listing.datasets if info.name == name), None)
+
+    def describe(self, name: str | None) -> Description:
+        names = [info.name for info in self.listing.datasets]
+        if name is None and len(names) != 1:
+            raise ValueError(f"{self.endpoint.address} serves {names}. Name one: connect(address, name).")
+        info = self.dataset(names[0] if name is None else name)
+        if info is None:
+            raise ValueError(f"{self.endpoint.address}: {unknown_name('dataset', str(name), names)}")
+        return Description.from_proto(info)
+
+    def difference(self, ours: Description) -> str | None:
+        """How this server's data differs from a dataset, if it does."""
+        address, theirs = self.endpoint.address, self.dataset(ours.name)
+        if theirs is None:
+            return f"{address} serves {[info.name for info in self.listing.datasets]}, and no {ours.name!r}."
+        if theirs.fingerprint != ours.fingerprint:
+            return (
+                f"{address} serves other data as {ours.name!r}: {theirs.rows:,} rows with fingerprint "
+                f"{theirs.fingerprint}, not {ours.schema.rows:,} rows with fingerprint {ours.fingerprint}."
+            )
+        return None
+
+
+def ask_all(endpoints: Sequence[Endpoint], seconds: float, will_do: Callable[[Answer], bool]) -> list[Answer]:
+    """The answers of the servers that are ready, in the order given. Raises Interrupted if there is none.
+
+    Once an answer `will_do`, the others get only a moment more.
+    """
+    asks = [background.submit(functools.partial(_ask, endpoint, seconds)) for endpoint in endpoints]
+    for ask in concurrent.futures.as_completed(asks):
+        if isinstance(outcome := ask.result(), Answer) and will_do(outcome):
+            concurrent.futures.wait(asks, _STRAGGLER_SECONDS)
+            break
+    outcomes = [ask.result() for ask in asks if ask.done()]
+    if answers := [outcome for outcome in outcomes if isinstance(outcome, Answer)]:
+        return answers
+    kind = Loading if any(isinstance(outcome, Loading) for outcome in outcomes) else Interrupted
+    raise kind("; ".join(map(str, outcomes)))
+
+
+def _ask(endpoint: Endpoint, seconds: float) -> Answer | Interrupted:
+    try:
+        return Answer(endpoint, endpoint.list_datasets(seconds))
+    except Interrupted as cause:
+        return cause

@@ -1,0 +1,140 @@
+"""`batchwell doctor`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import typer
+
+from batchwell.cli import reaching
+from batchwell.protocol.errors import BatchwellError
+from batchwell.server.terminal import printable
+
+if TYPE_CHECKING:
+    from batchwell.client.link.answers import Answer
+    from batchwell.client.link.endpoint import Endpoint
+    from batchwell.protocol.description import Description
+
+
+class _Finding(NamedTuple):
+    transport: str
+    works: bool
+    detail: str  # what was tried, or the cause and the fix
+
+
+def doctor(
+    address: reaching.Address = None,
+    *,
+    token_file: reaching.TokenFile = None,
+    tls: reaching.UseTls = False,
+    tls_ca: reaching.TlsCa = None,
+    tls_cert: reaching.TlsCert = None,
+    tls_key: reaching.TlsKey = None,
+) -> None:
+    """Try each transport from here, and say how to get those that are not available.
+
+    Run it where the trainer runs. It fails if some dataset cannot be read at all.
+    """
+    endpoints = reaching.endpoints(address, token_file, tls, tls_ca, tls_cert, tls_key)
+    verdicts = [_examine(endpoint) for endpoint in endpoints]
+    if not all(verdicts):
+        raise typer.Exit(1)
+
+
+def _examine(endpoint: "Endpoint") -> bool:
+    from batchwell.client.link.answers import Answer
+    from batchwell.client.link.channels import Interrupted
+    from batchwell.client.link.endpoint import Loading
+
+    try:
+        answer = Answer(endpoint, endpoint.list_datasets())
+        descriptions = [answer.describe(info.name) for info in answer.listing.datasets]
+    except Loading as cause:
+        _say(f"{cause}. Trainers wait for it; run this again once it is ready.")
+        return False
+    except Interrupted as cause:
+        _say(f"No Batchwell server answers at {cause}")
+        _say(
+            "  Check that `batchwell serve` runs. To be reached from another machine or container, it needs "
+            "--listen 0.0.0.0:PORT and a token, and that port must be open."
+        )
+        return False
+    except (BatchwellError, ValueError) as error:
+        _say(str(error))
+        return False
+
+    _say(f"{endpoint.address} answers from {'this' if answer.is_on_this_host else 'another'} host.")
+    is_readable = True
+    for description in descriptions:
+        print()
+        _say(f"{description.name}, in {' and '.join(each.label for each in description.placements)}")
+        findings = [
+            *_try_cuda_ipc(answer, description),
+            _try_shared_memory(answer, description),
+            _try_wire(answer, description),
+        ]
+        for each in findings:
+            _say(f"  {each.transport:<13}  {'works' if each.works else 'not available'}: {each.detail}")
+        is_readable &= any(each.works for each in findings)
+    return is_readable
+
+
+def _try_cuda_ipc(answer: "Answer", description: "Description") -> Iterator[_Finding]:
+    if not any(each.gpu_uuid for each in description.placements):
+        yield _Finding("cuda-ipc", False, "the data is not on a GPU. If it fits on one, serve it with --device cuda:0.")
+        return
+    try:
+        gpus = _visible_gpus()
+    except BatchwellError as error:
+        fix = "Run the trainer on Linux, on the server's GPU (in Docker: --gpus all), with a CUDA build of torch."
+        yield _Finding("cuda-ipc", False, f"{error}. {fix}")
+        return
+    for index, uuid in enumerate(gpus):
+        finding = _try_mapping("cuda-ipc", answer, description, uuid)
+        yield finding._replace(detail=f"on cuda:{index}, {finding.detail}")
+
+
+def _visible_gpus() -> list[bytes]:
+    if sys.platform != "linux":
+        raise BatchwellError("this is not Linux")
+    from batchwell.protocol.segments.cuda import gpu_count, gpu_uuid
+
+    if not gpu_count():
+        raise BatchwellError("this process sees no GPU")
+    return [gpu_uuid(index) for index in range(gpu_count())]
+
+
+def _try_shared_memory(answer: "Answer", description: "Description") -> _Finding:
+    if all(each.gpu_uuid for each in description.placements):
+        return _Finding("shared-memory", False, "the data is on a GPU. To train on the CPU, serve with --device cpu.")
+    return _try_mapping("shared-memory", answer, description, None)
+
+
+def _try_mapping(transport: str, answer: "Answer", description: "Description", gpu_uuid: bytes | None) -> _Finding:
+    from batchwell.client.link.remote import mapped_route
+
+    success = "mapped the data, and it agrees with the server's."
+    return _try(transport, lambda: mapped_route(answer, description.name, gpu_uuid), success)
+
+
+def _try_wire(answer: "Answer", description: "Description") -> _Finding:
+    import numpy as np
+
+    def read() -> object:
+        return answer.endpoint.read_rows(description.ref, description.schema.fields, np.zeros(1, np.int64))
+
+    return _try("wire", read, "read a row.")
+
+
+def _try(transport: str, attempt: Callable[[], object], success: str) -> _Finding:
+    from batchwell.client.link.channels import Interrupted
+
+    try:
+        attempt()
+    except (BatchwellError, Interrupted, ValueError) as error:
+        return _Finding(transport, False, str(error))
+    return _Finding(transport, True, success)
+
+
+def _say(line: str) -> None:
+    print(printable(line), flush=True)
