@@ -79,7 +79,10 @@ def _advice(schema: Schema) -> Iterator[str]:
     for run in _runs(schema.fields):
         if len(run) > _MOST_LISTED and run[0].shape == () and not run[0].classes:
             pattern = re.sub(r"\d+", "*", run[0].name)
-            yield f"--stack 'x={pattern}' would serve {len(run):,} columns as one vector, which is faster."
+            advice = f"--stack 'x={pattern}' would serve {len(run):,} columns as one vector, which is faster."
+            if len(run) == len(schema.fields):
+                advice += f" If one is the label, keep it out, as with --classes {run[-1].name}."
+            yield advice
             break
 
 

@@ -1,6 +1,8 @@
 """Arrow's file format, which is also Feather 2, and its stream format, which Hugging Face datasets save."""
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,30 +12,36 @@ from batchwell.server.readers.columns import Part, Table, describe_table
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
 
+_SIGNATURE = b"ARROW1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
 
 def describe(path: Path, options: ReadOptions) -> Contents:
-    schema, rows = pa.schema([]), 0
-    for batch in _batches(path):  # mapped, so only their headers are read unless they are compressed
-        schema, rows = batch.schema, rows + batch.num_rows
+    with _open(path) as (schema, batches):  # mapped, so only headers are read unless they are compressed
+        rows = sum(batch.num_rows for batch in batches)
 
     def parts(columns: Sequence[str]) -> Iterator[Part]:
         start = 0
-        for batch in _batches(path):
-            yield start, _pieces(batch.select(columns))
-            start += batch.num_rows
+        with _open(path) as (_, batches):
+            for batch in batches:
+                yield start, _pieces(batch.select(columns))
+                start += batch.num_rows
 
-    return describe_table(Table(path, schema, rows, parts))
+    table = Table(path, schema, rows, parts)
+    with path.open("rb") as file:
+        file.seek(-len(_END_OF_STREAM), os.SEEK_END)
+        if not file.read().endswith((_END_OF_STREAM, _SIGNATURE)):
+            table.warnings.append(f"{path.name} lacks the mark that ends a stream, so it may be cut short.")
+    return describe_table(table)
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     with pa.memory_map(bytes(path)) as file:
-        is_stream = file.read(6) != b"ARROW1"
+        is_stream = file.read(len(_SIGNATURE)) != _SIGNATURE
         file.seek(0)
-        if is_stream:
-            yield from pa.ipc.open_stream(file)
-        else:
-            reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        yield reader.schema, reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -43,15 +43,7 @@ def leaves(schema: pa.Schema, left_out: dict[str, str]) -> Iterator[Column]:
         if uses[each.name] > 1 or not each.name:
             left_out[each.name or "''"] = "each column needs a name of its own."
             continue
-        # "/" separates groups, so 'price/kg' cannot stand beside 'price'.
-        parts = each.name.split("/")
-        name = each.name
-        if "" in parts or any("/".join(parts[:count]) in uses for count in range(1, len(parts))):
-            name = "_".join(parts)
-            while uses[name]:
-                name += "_"
-            uses[name] += 1
-        yield from _leaves(name, (each.name,), each.type, left_out)
+        yield from _leaves(each.name, (each.name,), each.type, left_out)
 
 
 def _leaves(name: str, path: tuple[str, ...], kind: pa.DataType, left_out: dict[str, str]) -> Iterator[Column]:

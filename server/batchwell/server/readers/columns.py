@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +24,12 @@ from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import tiles
 
 MISSING_CLASS = "(missing)"
-PANDAS_INDEX = "it is the index that pandas saved, and not data. To serve it, save after reset_index()."
+_PANDAS_INDEX = "it is the index that pandas saved, and not data. To serve it, save after reset_index()."
+_NOT_CLASSES = {
+    r"\d{1,4}([-/. ])(\d\d?|[A-Z][a-z]{2})\1\d{2,4}|\d\d?:\d\d": "dates or times",
+    r"[-+]?\d+[.,]\d+ ?[^\d\s.,-]+$": "numbers with units",
+    r"\[ ?[-+]?\d": "lists",
+}
 
 Part = tuple[int, Iterator[pa.RecordBatch]]  # a first row, and batches that are read only when drawn
 
@@ -36,7 +42,6 @@ class Table:
     parts: Callable[[Sequence[str]], Iterator[Part]]  # of these columns, in order; any thread may read one
     # Where known without reading: how many values a column has, items of lists included, and how many nulls.
     counts: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    types_are_guessed: bool = False
     left_out: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -47,11 +52,10 @@ class Table:
 
 
 def describe_table(table: Table) -> Contents:
-    if not table.rows:
-        raise InputError(f"{table.path}: the table has no rows.")
-    left_out = dict(table.left_out) | dict.fromkeys(_pandas_index(table.schema), PANDAS_INDEX)
+    left_out = dict(table.left_out) | dict.fromkeys(_pandas_index(table.schema), _PANDAS_INDEX)
     columns = list(leaves(table.schema, left_out))
-    _survey(table, columns, left_out)
+    if table.rows:
+        _survey(table, columns, left_out)
     columns = [column for column in columns if column.name not in left_out]
     classes = _Classes(table, [column for column in columns if column.is_text])
     if timed := [f"{column.name!r} in {column.unit}" for column in columns if column.unit]:
@@ -59,12 +63,12 @@ def describe_table(table: Table) -> Contents:
     arrays = [
         Array(
             column.name,
-            (table.rows, *column.shape),
+            (table.rows, *(max(length, 0) for length in column.shape)),
             DTYPES[column.stored],
             classes=functools.partial(classes.of, column.name) if column.is_text else None,
             marks_missing=DTYPES[column.stored].is_floating,
-            # One shard's integers are another's floats, if that one has a gap.
-            type_is_guessed=not column.is_text and (table.types_are_guessed or column.stored != column.native),
+            # One shard's integers are another's floats, if that one has a gap or a fraction.
+            type_is_guessed=not column.is_text,
         )
         for column in columns
     ]
@@ -156,20 +160,24 @@ class _Classes:
             self._remarked.add(name)
             if missing:
                 self._table.notes.append(f"{name!r} has {missing:,} missing, as the class {MISSING_CLASS!r}.")
-            if pair := _near_twins(names):
-                self._table.warnings.append(
-                    f"{name!r} has the classes {pair[0]!r} and {pair[1]!r}, which differ only in letter case, "
-                    "spacing or punctuation. If they are one class, spell them alike."
-                )
+            if doubt := _doubt(names):
+                self._table.warnings.append(f"{name!r} {doubt}")
         return names
 
 
-def _near_twins(names: Sequence[str]) -> tuple[str, str] | None:
+def _doubt(names: Sequence[str]) -> str | None:
+    """Why these are probably not the classes that the user has in mind."""
+    for pattern, kind in _NOT_CLASSES.items():
+        if 2 * sum(1 for name in names[:100] if re.match(pattern, name)) > max(len(names[:100]), 2):
+            return f"holds {kind} as text, such as {names[0][:40]!r}, so they are served as classes."
     by_gist: dict[str, str] = {}
     for name in names:
         gist = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
         if len(gist) > 1 and by_gist.setdefault(gist, name) != name:  # 'a' and 'A' are often two classes
-            return by_gist[gist], name
+            return (
+                f"has the classes {by_gist[gist][:40]!r} and {name[:40]!r}, which differ only in letter case, "
+                "spacing or punctuation. If they are one class, spell them alike."
+            )
     return None
 
 

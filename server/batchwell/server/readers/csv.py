@@ -131,7 +131,7 @@ def _describe(path: Path, encoding: str, options: ReadOptions) -> Contents:
             yield first_rows.get(chunk[0], rows), convert(chunk)
 
     schema = pa.schema([(name, reading.type if reading else "string") for name, reading in readings.items()])
-    return describe_table(Table(path, schema, rows, parts, counts, True, left_out, layout.notes, layout.warnings))
+    return describe_table(Table(path, schema, rows, parts, counts, left_out, layout.notes, layout.warnings))
 
 
 def _survey(file: _File) -> _Survey:

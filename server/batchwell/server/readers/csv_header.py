@@ -1,12 +1,14 @@
 """Telling a text table's column names from its titles and its data."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from batchwell.server.readers.csv_cells import MISSING_NUMBER, is_amount, is_number
 
 _MOST_TITLE_ROWS = 100
+_NAME = re.compile("label|class|target|categor|species|name|^y$", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -41,7 +43,8 @@ def find_header(rows: Sequence[Row], width: int) -> Found:
     fullest = max((len(row.filled) for row in body), default=0)
 
     def words_over_numbers(row: Row) -> int:
-        names = aligned_names(row, body, width)
+        is_lone_title = row.filled == row.cells[:1] and fullest > 1
+        names = None if is_lone_title else aligned_names(row, body, width)
         return sum(_is_word(names[index]) for index in numeric) if names else 0
 
     def may_be_above_data(row: Row) -> bool:
@@ -50,6 +53,12 @@ def find_header(rows: Sequence[Row], width: int) -> Found:
 
     def rank(row: Row) -> tuple[int, bool, bool, int]:
         return words_over_numbers(row), not row.is_comment, len(row.cells) == width, len(set(row.filled))
+
+    def is_title(row: Row) -> bool:
+        if row.is_comment or len(row.cells) != width:
+            return row.is_comment or (2 * len(row.filled) <= max(width, 2) and any(map(_is_word, row.cells)))
+        is_sparse = 2 * len(row.filled) <= fullest and not any(map(is_number, row.cells))
+        return is_sparse and _is_word(row.cells[0]) and not _recurs(row, whole)
 
     # The clear case: words over columns of numbers. Titles and group names have fewer of them.
     top = list(itertools.takewhile(may_be_above_data, rows[:_MOST_TITLE_ROWS]))
@@ -63,14 +72,16 @@ def find_header(rows: Sequence[Row], width: int) -> Found:
         has_fractions = any(is_number(cell) and not cell.isdigit() for cell in best.cells)
         return Found(best, first, _taken_as_names(best) if has_fractions else "")
 
-    first = next((index for index, row in enumerate(rows) if not _is_title(row, width, fullest)), len(rows))
+    first = next((index for index, row in enumerate(rows) if not is_title(row)), len(rows))
     if first == len(rows):
         return Found(None, first)
     row, below = rows[first], [each for each in whole if each.line > rows[first].line]
     if len(row.cells) != width:  # names that do not fit, or else a ragged row, which reading reports
         return Found(row, first + 1) if all(map(_is_word, row.filled)) else Found(None, first)
     if not any(is_number(cell) for cell in row.cells) and not numeric:
-        return Found(None, first) if _recurs(row, below) else Found(row, first + 1)
+        if _recurs(row, below):
+            return Found(None, first)
+        return Found(row, first + 1, _taken_as_names(row) if width == 1 and not _NAME.search(row.cells[0]) else "")
     return _judge_numbers(row, below, first)
 
 
@@ -99,14 +110,6 @@ def _is_units(row: Row, numeric: Sequence[int]) -> bool:
     return words > 1 and not any(map(is_amount, row.cells))
 
 
-def _is_title(row: Row, width: int, fullest: int) -> bool:
-    if row.is_comment:
-        return True
-    if len(row.cells) != width:
-        return len(row.cells) == 1 or 2 * len(row.filled) <= width
-    return 2 * len(row.filled) <= fullest and _is_word(row.cells[0]) and not any(map(is_number, row.cells))
-
-
 def _recurs(row: Row, below: Sequence[Row]) -> bool:
     """Where all is text, a name is not found again in its column, and a class is."""
     others = [each for each in below if each.cells != row.cells] if len(row.cells) > 1 else below
@@ -127,7 +130,7 @@ def _judge_numbers(row: Row, below: Sequence[Row], first: int) -> Found:
     if not (counts_up or are_years or len(numbers) >= 5):
         return Found(None, first)
     rows_below = [[each.cells[index] for index in places] for each in below]
-    if not any(_are_rising_integers(cells) for cells in rows_below):
+    if not any(_are_rising_integers(cells, 1800 if are_years else 0) for cells in rows_below):
         has_fractions = any(is_number(cell) and not cell.lstrip("-").isdigit() for cell in rows_below[0])
         if has_fractions or are_years or len(numbers) >= 4 or not row.cells[0]:
             return Found(row, first + 1, _taken_as_names(row))
@@ -138,8 +141,8 @@ def _judge_numbers(row: Row, below: Sequence[Row], first: int) -> Found:
     return Found(None, first, doubt if counts_up or are_years else "")
 
 
-def _are_rising_integers(cells: Sequence[str]) -> bool:
-    if not all(cell.isdecimal() for cell in cells):
+def _are_rising_integers(cells: Sequence[str], least: int) -> bool:
+    if not all(cell.isdecimal() for cell in cells) or int(cells[0][:18]) < least:
         return False
     return all(int(earlier[:18]) < int(later[:18]) for earlier, later in itertools.pairwise(cells))
 

@@ -36,7 +36,7 @@ def find_layout(text: str) -> Layout:
         raise NotATable("it is JSON or XML, and not a table. Save it as CSV or Parquet")
     declared = re.match(r'"?sep=(.)"?[,;]*\n', text)  # Excel's way
     candidates = [declared[1]] if declared and declared[1] != '"' else _SEPARATORS
-    tables = {each: split_rows(text, each, _ROWS_SAMPLED)[bool(declared) :] for each in candidates}
+    tables = {each: _first_rows(text, each)[bool(declared) :] for each in candidates}
     separator = max(tables, key=lambda each: _plausibility(tables[each], each))
     rows = tables[separator]
     if not rows:
@@ -48,7 +48,7 @@ def find_layout(text: str) -> Layout:
     layout = Layout(separator, [f"c{index}" for index in range(width)])
     header, first, doubt = find_header(rows, width)
     layout.warnings += [doubt] if doubt else []
-    if first >= len(rows):
+    if first >= len(rows) and (width == 1 or not header):
         raise NotATable("it has no rows of data, only text that may be a header")
     if header:
         layout.names = aligned_names(header, rows[first:], width) or []
@@ -57,10 +57,10 @@ def find_layout(text: str) -> Layout:
         raise NotATable("it is text, but not a table: no comma, semicolon or tab divides its lines alike")
     if header and not layout.names:
         raise NotATable(
-            f"line {header.line} names {len(header.cells):,} columns, but line {rows[first].line} has "
-            f"{len(rows[first].cells):,} cells. Put quotes around cells that hold the separator"
+            f"line {header.line} names {len(header.cells):,} columns, but most lines have "
+            f"{width:,} cells. Put quotes around cells that hold the separator"
         )
-    layout.skip_lines = rows[first].line - 1
+    layout.skip_lines = rows[first].line - 1 if first < len(rows) else rows[-1].line
     if skipped := [row for row in rows[:first] if row is not header]:
         lines = f"line {skipped[0].line}" if len(skipped) == 1 else f"{len(skipped)} lines"
         has_data = any(all(map(is_number, row.filled)) for row in skipped)
@@ -70,14 +70,14 @@ def find_layout(text: str) -> Layout:
     return layout
 
 
-def split_rows(text: str, separator: str, most: int | None = None) -> list[Row]:
-    """The rows that are not empty."""
+def _first_rows(text: str, separator: str) -> list[Row]:
+    """Without the empty ones."""
     rows: list[Row] = []
     lines = io.StringIO(text)
     spaced = (" ".join(line.split()) + "\n" for line in lines)
     reader = csv.reader(spaced if separator == SPACES else lines, delimiter=separator)
     line = 1
-    while len(rows) != most:
+    while len(rows) < _ROWS_SAMPLED:
         try:
             cells = [cell.strip(PADDING) for cell in next(reader)]
         except StopIteration:
@@ -128,4 +128,6 @@ def _is_one_column_with_commas(rows: Sequence[Row]) -> bool:
 
 def _looks_like_a_column(cells: Sequence[str]) -> bool:
     """Numbers or labels, as opposed to prose."""
-    return is_mostly_numbers(cells) or 1 < len(set(cells)) <= 0.8 * len(cells)
+    distinct = set(cells)
+    are_labels = len(distinct) <= 0.8 * len(cells) or all(re.fullmatch(r"[\w-]{1,30}", cell) for cell in cells)
+    return is_mostly_numbers(cells) or (len(distinct) > 1 and are_labels)

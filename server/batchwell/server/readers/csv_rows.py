@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers.csv_layout import SPACES, Layout, split_rows
+from batchwell.server.readers.csv_layout import SPACES, Layout
 
 _TOTAL = re.compile(r"^[^\w\n]*(?:grand )?(?:totals?|sum|summe|gesamt|average)\b[^\w\n]*[,;|\t]", re.I | re.M)
 
@@ -26,14 +26,15 @@ class Cells:
 
 
 def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bool) -> Cells:
-    separator, width, original = layout.separator, len(layout.names), text
+    separator, width = layout.separator, len(layout.names)
     if separator == SPACES:
         text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
     if text.count('"') % 2:
         _check_quotes(path, separator, first_line, text)
+    original = text = "\n" + text
     # In a single column, "" is how a missing value is written.
-    filler = " \t\xa0" + (separator + '"' if width > 1 else "")
-    text, empty_rows = re.subn(f"\n[{re.escape(filler)}]+(?=\n)", "", "\n" + text)
+    filler = " \t\0\xa0" + (separator + '"' if width > 1 else "")
+    text, empty_rows = re.subn(f"\n[{re.escape(filler)}]+(?=\n)", "", text)
     warnings = []
     if layout.header_line and f"\n{layout.header_line}\n" in text and width > 1:
         text = re.sub(f"\n{re.escape(layout.header_line)}(?=\n)", "", text)
@@ -44,24 +45,29 @@ def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bo
             text = above + "\n"
             warnings.append(f"The last row is left out, since it looks like a total: {last[:60]!r}.")
 
+    misfits = []
+
+    def judge(row: pyarrow.csv.InvalidRow) -> str:
+        if _is_comment(row.text):
+            return "skip"
+        misfits.append(row)
+        return "error"
+
     keys = [str(index) for index in range(width)]
     content = text.encode()
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(content) + 1),
-            pyarrow.csv.ParseOptions(
-                delimiter=separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "skip" if _is_comment(row.text) else "error",
-            ),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=judge),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(keys, pa.string()), null_values=[""], strings_can_be_null=True
             ),
         )
     except pa.ArrowInvalid:
-        _check_widths(path, layout, first_line, original)
-        raise
+        if not misfits:
+            raise
+        raise _wrong_width(path, misfits[0], first_line, original) from None
     return Cells([column.combine_chunks() for column in table.columns], empty_rows, warnings)
 
 
@@ -82,13 +88,12 @@ def _check_quotes(path: Path, separator: str, first_line: int, text: str) -> Non
         ) from None
 
 
-def _check_widths(path: Path, layout: Layout, first_line: int, text: str) -> None:
-    for row in split_rows(text, layout.separator):
-        if len(row.cells) != len(layout.names) and not row.is_comment:
-            is_long = len(row.cells) > len(layout.names)
-            advice = "Put quotes around cells that hold the separator" if is_long else "The file may be cut short"
-            raise InputError(
-                f"{path}, line {first_line + row.line - 1:,}: expected {len(layout.names):,} cells but found "
-                f"{len(row.cells):,}, in {layout.separator.join(row.cells)[:60]!r}. {advice}; "
-                "if the line is no data, delete it."
-            )
+def _wrong_width(path: Path, row: pyarrow.csv.InvalidRow, first_line: int, text: str) -> InputError:
+    start = row.text.partition("\n")[0]
+    line = first_line + text.count("\n", 0, max(text.find(f"\n{start}\n"), 0))
+    is_long = row.actual_columns > row.expected_columns
+    advice = "Put quotes around cells that hold the separator" if is_long else "The file may be cut short"
+    return InputError(
+        f"{path}, line {line:,}: expected {row.expected_columns:,} cells but found {row.actual_columns:,}, "
+        f"in {start[:60]!r}. {advice}; if the line is not data, delete it."
+    )

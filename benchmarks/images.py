@@ -1,0 +1,111 @@
+"""How fast a folder of images loads, beside a plain Pillow loop over the same files.
+
+Run `python -m benchmarks.images`. Files are read from the page cache. Times are medians of interleaved runs,
+and Batchwell's include listing the folder, starting the decoders, and hashing and sealing the segment.
+"""
+
+import io
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from batchwell.server.inputs import ReadOptions, recipes_from_sources
+from batchwell.server.readers.parallel import CORES
+from batchwell.server.storage import store
+
+RUNS = 3
+TARGET = 1.5
+CLASSES = 10
+
+
+class Workload(NamedTuple):
+    files: int
+    format: str
+    mode: str
+    size: tuple[int, int]  # width, height
+    crop: int | None = None
+
+
+WORKLOADS = {
+    "28x28 grey PNG": Workload(30_000, "png", "L", (28, 28)),
+    "32x32 RGB PNG": Workload(20_000, "png", "RGB", (32, 32)),
+    "128x128 JPEG": Workload(8_000, "jpeg", "RGB", (128, 128)),
+    "375x500 JPEG to 224x224": Workload(800, "jpeg", "RGB", (500, 375), 224),
+}
+
+
+def measure() -> dict[str, Any]:
+    return {"cores": CORES, "runs": RUNS, "speed": {title: _compare(each) for title, each in WORKLOADS.items()}}
+
+
+def _compare(workload: Workload) -> dict[str, float]:
+    with tempfile.TemporaryDirectory(prefix="batchwell-images-") as temporary:
+        folder = Path(temporary)
+        _write(folder, workload)
+        runs = [[_seconds(load, folder, workload) for load in (_by_batchwell, _by_pillow)] for _ in range(RUNS)]
+    ours, theirs = map(statistics.median, zip(*runs, strict=True))
+    return {
+        "files": workload.files,
+        "batchwell_files_per_s": round(workload.files / ours),
+        "pillow_files_per_s": round(workload.files / theirs),
+        "ratio": round(theirs / ours, 2),
+        "target": TARGET,
+    }
+
+
+def _write(folder: Path, workload: Workload) -> None:
+    """Smooth blobs with a little grain, which compress about as photographs do."""
+    rng, contents = np.random.default_rng(0), []
+    for _ in range(50):
+        blobs = Image.fromarray(rng.integers(0, 240, (6, 6, 3), np.uint8)).resize(workload.size)
+        pixels = np.asarray(blobs) + rng.integers(0, 12, (*workload.size[::-1], 1), np.uint8)
+        content = io.BytesIO()
+        Image.fromarray(pixels).convert(workload.mode).save(content, workload.format)
+        contents.append(content.getvalue())
+    for label in range(CLASSES):
+        (folder / f"class{label}").mkdir()
+    for row in range(workload.files):
+        (folder / f"class{row % CLASSES}/{row}.{workload.format}").write_bytes(contents[row % len(contents)])
+
+
+def _seconds(load: Callable[[Path, Workload], None], folder: Path, workload: Workload) -> float:
+    start = time.perf_counter()
+    load(folder, workload)
+    return time.perf_counter() - start
+
+
+def _by_batchwell(folder: Path, workload: Workload) -> None:
+    recipes = recipes_from_sources([str(folder)], ReadOptions.parse(image_size=workload.crop))
+    store(recipes, device="cpu")[0].close()
+
+
+def _by_pillow(folder: Path, workload: Workload) -> None:
+    paths = sorted(map(str, folder.glob("*/*")))
+    width, height = (workload.crop, workload.crop) if workload.crop else workload.size
+    pixels = np.empty((len(paths), height, width, *[3] * (workload.mode == "RGB")), np.uint8)
+    for row, path in enumerate(paths):
+        with Image.open(path) as image:
+            if workload.crop:
+                left = (image.width - image.height) // 2
+                box = (left, 0, left + image.height, image.height)
+                pixels[row] = image.resize((width, height), Image.Resampling.BILINEAR, box)
+            else:
+                pixels[row] = image
+
+
+def main() -> None:
+    results = measure()
+    print(f"{'':26}{'files':>7}{'Batchwell files/s':>19}{'Pillow files/s':>16}{'ratio':>7}{'target':>8}")
+    for title, row in results["speed"].items():
+        print("{:26}{:7}{:19}{:16}{:7.2f}{:8}".format(title, *row.values()))
+    print(f"{results['cores']} cores, medians of {results['runs']} interleaved runs")
+
+
+if __name__ == "__main__":
+    main()
