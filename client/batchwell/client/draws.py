@@ -1,6 +1,7 @@
 """Random numbers for augmentation that depend on the seed, the epoch and each sample's position alone.
 
-So a resumed run draws what an unbroken one would, whatever the batch size, ranks, workers or device.
+So a resumed run draws what an unbroken one would, whatever the batch size, ranks, workers or device. Users' runs
+depend on how they are derived, so that may not change.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ class Place:
     deal: Deal
     cursor: Cursor
     rows: int
-    draws: int = 0  # made so far, so that each augmentation in a transform gets its own
+    draws: int = 0  # calls so far, so that each augmentation in a transform gets its own
 
 
 _place: ContextVar[Place | None] = ContextVar("place", default=None)
@@ -43,10 +44,10 @@ def draw(rows: int, count: int) -> NDArray[np.float64]:
     place = _place.get()
     if place is None:
         return torch.rand(count, rows, dtype=torch.float64, device="cpu").numpy()
-    first, place.draws = place.draws, place.draws + count
-    if rows == place.rows:
-        purpose, counters = "augment", place.deal.positions(place.cursor.position, 0, rows)
-    else:  # the transform has changed the batch's length, so only the batch has a position
-        purpose, counters = f"augment from {place.deal.positions(place.cursor.position, 0, 1)[0]}", np.arange(rows)
-    keys = (order.derive_key(purpose, place.seed, place.cursor.epoch, number) for number in range(first, place.draws))
-    return np.stack([order.uniform(key, counters) for key in keys])
+    place.draws += 1
+    positions = place.deal.positions(place.cursor.position, 0, place.rows)
+    numbers = [place.seed, place.cursor.epoch, place.draws]
+    if rows != place.rows:  # the transform has changed the batch's length, so only the batch has a position
+        numbers.append(positions[0])
+        positions = np.arange(rows)
+    return order.uniform(order.derive_key("augment", *numbers), positions * count + np.arange(count)[:, None])
