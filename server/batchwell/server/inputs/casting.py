@@ -53,7 +53,8 @@ def _out_of_range(values: NDArray[Any], dtype: DType) -> NDArray[np.bool_] | boo
     """A float just past an integer type's range can saturate to a value that compares equal to it."""
     if values.dtype.kind != "f" or not dtype.is_integer:
         return False
-    return np.greater_equal(values, np.float64(np.iinfo(dtype.carrier).max + 1), signature="dd?")
+    limit = np.array([np.iinfo(dtype.carrier).max + 1], np.float64)
+    return values >= limit
 
 
 def _to_bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:

@@ -76,7 +76,7 @@ def code_numbers(column: Column, listed: Sequence[str]) -> Coding:
         places = np.searchsorted(ordered, labels).clip(max=len(ordered) - 1)
         if (unfit := ordered[places] != labels).any():
             raise UnfitValue(labels, unfit, "which is not among the values listed in --classes.")
-        return order[places]
+        return order.take(places)
 
     names = tuple(listed) or tuple(map(_name_of, values))
     return Coding(names, dict.fromkeys(column.pieces, encode))

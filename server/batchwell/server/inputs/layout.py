@@ -9,6 +9,7 @@ from batchwell.server.readers.interface import Array
 
 FIRST, LAST = 0, -1
 AXES = {"first": FIRST, "last": LAST}
+_MOST_CHANNELS = 4  # a last axis as short as this holds colours
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ def lay_out(
     warnings = []
     if not at_either_end and default is None and (found := _images_with_samples_last(arrays, given)):
         name, labels = found
-        ends[name] = [LAST]
+        for other, array in arrays.items():  # masks, say, lie as the images do
+            if other not in given and len(array.shape) > 2 and array.shape[-1] == arrays[name].shape[-1]:
+                ends[other] = [LAST]
         ends[labels] = [FIRST if arrays[labels].shape[0] > 1 else LAST]
         warnings.append(
             f"{name!r} ({format_shape(arrays[name].shape)}) is read with its samples last, to match "
@@ -101,17 +104,17 @@ def _images_with_samples_last(arrays: Mapping[str, Array], given: Mapping[str, i
     name = max(arrays, key=lambda name: _weight(arrays[name]))
     shape = arrays[name].shape
     is_pictorial = len(shape) == 4 or (len(shape) == 3 and shape[0] == shape[1])
-    if name in given or not is_pictorial or shape[-1] <= 4:
+    rest = {other: array for other, array in arrays.items() if other != name}
+    if name in given or not is_pictorial or shape[-1] <= _MOST_CHANNELS or shape[-1] == shape[0]:
         return None
-    vectors = {other: array for other, array in arrays.items() if math.prod(array.shape) == max(array.shape)}
-    if any(array.shape[0] == shape[0] and array.shape[-1] != shape[-1] for array in arrays.values()) or any(
-        max(array.shape) == shape[0] for array in vectors.values()
-    ):
+    if any(array.shape[0] == shape[0] and array.shape[-1] != shape[-1] for array in rest.values()):
         return None
-    for other, array in vectors.items():
+    for other, array in rest.items():
         # A plain vector of floats or names is more likely to list a cube's bands.
-        is_labels = len(array.shape) == 2 or (array.dtype.is_integer and not array.classes)
-        if is_labels and max(array.shape) == shape[-1] and other not in given:
+        is_labels = array.shape in ((shape[-1], 1), (1, shape[-1])) or (
+            array.shape == shape[-1:] and array.dtype.is_integer and not array.classes
+        )
+        if is_labels and other not in given:
             return name, other
     return None
 

@@ -1,7 +1,7 @@
 """From the shards of one SOURCE to columns of one length."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from batchwell.server.inputs.source import Location
 from batchwell.server.readers.interface import Array
 
 _MOST_NAMES_QUOTED = 8
+_MOST_ALIKE_FIELDS = 50
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
     selections = {shard: select(shard.contents, selector, shard.label) for shard in part.shards}
     first = next((shard for shard in part.shards if selections[shard].arrays), part.shards[0])
     selection = selections[first]
+    for name in selection.listed:
+        if name in selection.left_out:
+            raise InputError(f"{first.label}: {name!r} cannot be served: {selection.left_out[name]}")
     if not selection.arrays:
         raise InputError(nothing_to_serve(first.label, selection.left_out))
 
@@ -82,18 +86,18 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
             pieces[name].append(Piece(shard, selections[shard].arrays[name], axis, rows))
         rows += count
 
-    listed = selector.split(",")
     columns = [
         Column(
             field_name(name, served),
             common_type([piece.array.dtype for piece in pieces[name]]),
             sample_shape(selection.arrays[name].shape, axis),
             tuple(pieces[name]),
-            is_required=name in listed or part.location is None,
+            is_required=name in selection.listed or part.location is None,
         )
         for name, axis in layout.axes.items()
     ]
     remarks.notes += _notes_on_axes(columns, first)
+    remarks.warnings += _doubts_about_fields(columns, part.label)
     return Table(rows, columns, remarks)
 
 
@@ -120,7 +124,7 @@ def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Re
     if not layout.others:
         return {}
     served = list(layout.axes)
-    if selection.is_explicit or part.location is None:
+    if selection.listed or part.location is None:
         name, rows = next(iter(layout.others.items()))
         fix = f": {part.location.selecting(','.join(served))}" if part.location else "."
         raise InputError(
@@ -131,28 +135,36 @@ def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Re
     by_rows = defaultdict(list)
     for name, rows in layout.others.items():
         by_rows[rows].append(name)
+    lengths_in = defaultdict(set)
+    for name in selection.arrays:
+        for group in groups_of(name):
+            lengths_in[group].add(layout.others.get(name, layout.rows))
+
+    def source_of(names: list[str], wanted: str) -> str:
+        """As short as whole groups make it. If it is long all the same, it selects only what is wanted."""
+        assert part.location
+        cover = {
+            name: selection.group + next((g for g in groups_of(name) if len(lengths_in[g]) == 1), name)
+            for name in (names if len(names) <= _MOST_ALIKE_FIELDS else [wanted])
+        }
+        items = list(dict.fromkeys(cover.values()))
+        is_short = len(items) <= _MOST_NAMES_QUOTED and not any("," in item for item in items)
+        return part.location.selecting(",".join(items) if is_short else cover[wanted])
+
     reasons = {}
     for rows, names in by_rows.items():
-        together = _selector_for(names, selection)
         for name in names:
-            source = part.location.selecting(together or selection.group + name)
-            reasons[name] = f"it has {rows:,} rows, not {layout.rows:,}. To serve it: {source}"
+            reasons[name] = (
+                f"it has {rows:,} row{'s' * (rows > 1)}, not {layout.rows:,}. To serve it: {source_of(names, name)}"
+            )
         if abs(rows - layout.rows) <= max(layout.rows / 100, 1) and layout.rows > 20:
             remarks.warnings.append(
                 f"{part.label}: {names[0]!r} has {rows:,} rows but {served[0]!r} has {layout.rows:,}, "
                 f"so {names[0]!r} is left out."
             )
+    if 1 < len(served) <= _MOST_NAMES_QUOTED and any(len(names) > 1 for names in by_rows.values()):
+        remarks.notes.append(f"To select only the arrays that are served now: {source_of(served, served[0])}")
     return reasons
-
-
-def _selector_for(names: list[str], selection: Selection) -> str | None:
-    """The group that holds just these arrays, or else their list if it is short."""
-    for group in reversed(groups_of(names[0])):
-        if [name for name in selection.arrays if name.startswith(group + "/")] == names:
-            return selection.group + group
-    if len(names) <= _MOST_NAMES_QUOTED and not any("," in name for name in names):
-        return ",".join(selection.group + name for name in names)
-    return None
 
 
 def _is_empty(shard: Shard, first: Shard, served: list[Array]) -> bool:
@@ -183,7 +195,7 @@ def _check_agreement(shard: Shard, own: Selection, first: Shard, model: Selectio
         raise InputError(f"{shard.label}: {name!r} has {rows:,} rows but {rest[0][1]!r} has {rest[0][0]:,}.")
     for name, array in own.arrays.items():
         ends = (FIRST, LAST) if shard.contents.samples_at_either_end else (FIRST,)
-        if name not in model.arrays and (own.is_explicit or any(array.shape[end] == rows for end in ends)):
+        if name not in model.arrays and (own.listed or any(array.shape[end] == rows for end in ends)):
             raise disagreement(f"{shard.label} has {name!r} but {first.label} does not")
     return rows
 
@@ -205,4 +217,14 @@ def _notes_on_axes(columns: list[Column], shard: Shard) -> list[str]:
     return [
         f"A sample of {column.name!r} is {format_shape(column.shape)}, in MATLAB's axis order. "
         f"--axes hdf5 gives h5py's {format_shape(column.shape[::-1])}."
+    ]
+
+
+def _doubts_about_fields(columns: list[Column], label: str) -> list[str]:
+    alike = Counter(column.shape for column in columns if column.shape)
+    return [
+        f"{label}: {count:,} arrays have one shape, and each is served as a field. "
+        "If each is really a sample, stack them into one array."
+        for count in alike.values()
+        if count > _MOST_ALIKE_FIELDS
     ]

@@ -13,6 +13,7 @@ from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.plan import Plan, Sink
 
 _MOST_REMARKS_FROM_FILES = 20
+_MOST_LEFT_OUT = 1000  # the reasons travel to every trainer, in one message
 _MOST_BYTES = 1 << 62  # sizes travel as int64
 
 
@@ -42,12 +43,15 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
         _extend(remarks.notes, Load(fields, sink).run())
         _pass_on_remarks(shards, remarks)
 
+    left_out = [(array, why) for array, why in remarks.left_out.items() if array not in schema.by_name]
+    if len(left_out) > _MOST_LEFT_OUT:
+        remarks.notes.append(f"{len(left_out):,} arrays are left out. The first {_MOST_LEFT_OUT:,} are listed.")
     files = (path for shard in shards for path in (shard.path, *shard.contents.files))
     return Plan(
         name,
         schema,
         load,
-        {array: why for array, why in remarks.left_out.items() if array not in schema.by_name},
+        dict(left_out[:_MOST_LEFT_OUT]),
         remarks.notes,
         remarks.warnings,
         tuple(path for path in dict.fromkeys(files) if path and not path.is_dir()),

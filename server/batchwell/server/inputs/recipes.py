@@ -20,6 +20,8 @@ from batchwell.server.readers import memory
 from batchwell.server.readers.formats import blamed_on, files_under
 from batchwell.server.readers.options import ReadOptions, flag
 
+_IMAGE_OPTIONS = ("image_size", "image_mode", "label_from_name", "skip_bad")
+
 
 @dataclass(frozen=True, eq=False)
 class _Supply:
@@ -57,6 +59,8 @@ def recipes_from_values(datasets: Mapping[str, Any], options: ReadOptions) -> li
     supplies: dict[str, list[_Supply]] = defaultdict(list)
     for key, value in datasets.items():
         name, field = split_name(key)
+        if isinstance(value, list | tuple) and any(map(_is_path, value)):
+            raise InputError(f"Dataset {name!r} is a list of paths. Join shards with a glob: 'shards/*.h5'")
         paths = {field: value} if _is_path(value) else {}
         if isinstance(value, dict):
             paths = {f"{field}/{each}".lstrip("/"): path for each, path in value.items() if _is_path(path)}
@@ -81,6 +85,7 @@ class _Request:
         self._options = options
         self._matched: dict[str, set[Mention]] = {}
         self._fields: dict[str, list[str]] = {}
+        self._drafts: dict[str, Plan] = {}  # made to check another dataset's options, and not yet asked for
 
     def recipes(self) -> list[Recipe]:
         return [
@@ -95,7 +100,8 @@ class _Request:
         ]
 
     def _plan(self, name: str) -> Plan:
-        plan = self._draft(name)
+        plan = self._drafts.pop(name, None) or self._draft(name)
+        plan.warnings.extend(self._idle_image_options(name))
         for mention in mentions(self._options[name]):
             sharing = [name, *(other for other, own in self._options.items() if mention in mentions(own))]
             if not any(mention in self._matched_in(other) for other in sharing):
@@ -107,9 +113,16 @@ class _Request:
                 raise InputError(f"{flag(option)}: {unknown_name(kind, pattern, known)}")
         return plan
 
+    def _idle_image_options(self, name: str) -> list[str]:
+        locations = [supply.location for supplies in self._supplies.values() for supply in supplies]
+        given = [flag(option) for option in _IMAGE_OPTIONS if getattr(self._options[name], option)]
+        if not given or any(path.is_dir() for each in locations if each for path in each.files()):
+            return []
+        return [f"Only folders of images are affected by {' and '.join(given)}, and there is none."]
+
     def _matched_in(self, name: str) -> set[Mention]:
         if name not in self._matched:
-            self._draft(name)
+            self._drafts[name] = self._draft(name)
         return self._matched[name]
 
     def _draft(self, name: str) -> Plan:

@@ -13,7 +13,7 @@ class Selection:
     arrays: dict[str, Array]  # by their names below `group`
     left_out: dict[str, str]
     group: str = ""  # with its final "/"
-    is_explicit: bool = False  # the arrays were listed, so lengths that differ are an error
+    listed: tuple[str, ...] = ()  # the names and globs that were asked for, unless it is a whole group
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -45,18 +45,17 @@ def select(contents: Contents, selector: str, label: str) -> Selection:
         )
 
     chosen: dict[str, None] = {}
-    for pattern in [selector] if selector in names else selector.split(","):
-        pattern = pattern if pattern in names else pattern.strip().strip("/")
-        if pattern in left_out:
-            raise InputError(f"{label}: {pattern!r} cannot be served: {left_out[pattern]}")
-        found = [pattern] if pattern in arrays else [name for name in names if matches(pattern, name)]
+    listed = [selector] if selector in names else selector.split(",")
+    listed = [pattern if pattern in names else pattern.strip().strip("/") for pattern in listed]
+    for pattern in listed:
+        found = [pattern] if pattern in names else [name for name in names if matches(pattern, name)]
         if not found:
             raise InputError(f"{label}: {unknown_name('array or group', pattern, _with_groups(names))}")
         chosen.update(dict.fromkeys(found))
     return Selection(
         {name: arrays[name] for name in chosen if name in arrays},
         {name: left_out[name] for name in chosen if name in left_out},
-        is_explicit=True,
+        listed=tuple(listed),
     )
 
 

@@ -105,6 +105,7 @@ _REFUSALS = {
         "it is a pickle, and reading one can run any code. If you trust it, load it in Python and save the "
         "arrays with numpy.savez, or pass them to batchwell.server.serve()."
     ),
+    (b"MATLAB 5.", b"MATLAB 7."): "it is a MATLAB file that ends within its header. Copy or save it again.",
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "it is netCDF-3. Convert it: nccopy -k nc4 old.nc new.nc",
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data. Fetch that with: git lfs pull",
     (b"<!DOCTYPE html", b"<!doctype html", b"<html"): "it is a web page. Download the data again.",

@@ -1,5 +1,6 @@
 """Opening an HDF5 file, and walking its groups and links."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from batchwell.server.readers.raw import Raw, as_text
 
 _MOST_NAMES = 100_000  # links can make a small file list names without end
 _MOST_LEVELS = 64
+_MOST_BYTES_SEARCHED = 1 << 30  # for unwritten chunks, which takes long in a larger file
 
 
 @dataclass
@@ -48,6 +50,7 @@ def survey(
     """Visit every array under each of its names. Both functions may raise `Unservable`."""
     found = Survey()
     names_seen = 0
+    is_small = path.stat().st_size <= _MOST_BYTES_SEARCHED
 
     def walk(group: h5py.Group, prefix: str, ancestors: list[Any]) -> None:
         nonlocal names_seen
@@ -64,8 +67,10 @@ def survey(
                     raw = raw_of(name, node)
                     found.files.update(dict.fromkeys(_files_of(node)))
                     found.raws.append(raw)
-                    if _is_unwritten(node):
-                        found.warnings.append(f"{path}: {name!r} was never written, so it holds only its fill.")
+                    if part := _unwritten_part(node, is_small):
+                        found.warnings.append(
+                            f"{path}: {part} of {name!r} was never written, and holds only its fill value."
+                        )
                 elif node.id in ancestors:
                     raise Unservable("it is a link back to a group that holds it.")
                 elif isinstance(node, h5py.Group) and enter(name, node):
@@ -117,8 +122,16 @@ def _beside(own: Path, name: str) -> Path:
     raise Unservable(f"its values lie in {name!r}, which is missing.")
 
 
-def _is_unwritten(dataset: h5py.Dataset) -> bool:
-    """Chunked arrays are checked as they are read, since counting chunks takes long in a large file."""
-    if not dataset.shape or not dataset.size or dataset.chunks or dataset.is_virtual or dataset.external:
-        return False
-    return bool(dataset.id.get_storage_size() == 0)
+def _unwritten_part(dataset: h5py.Dataset, may_count_chunks: bool) -> str | None:
+    if not dataset.shape or not dataset.size or dataset.is_virtual or dataset.external:
+        return None
+    if dataset.chunks and not may_count_chunks:
+        return None
+    status = dataset.id.get_space_status()
+    if status == h5py.h5d.SPACE_STATUS_NOT_ALLOCATED:
+        return "all"
+    if dataset.chunks and status == h5py.h5d.SPACE_STATUS_PART_ALLOCATED:
+        # Older libraries say that of every compressed array.
+        expected = math.prod(-(-n // side) for n, side in zip(dataset.shape, dataset.chunks, strict=True))
+        return "part" if dataset.id.get_num_chunks() < expected else None
+    return None

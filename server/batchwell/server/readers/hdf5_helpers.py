@@ -4,6 +4,7 @@ Each is a fresh interpreter that runs this file, so nothing is forked and no `__
 It is asked for a region on its standard input, and leaves the values in a buffer that both have mapped.
 """
 
+import functools
 import json
 import math
 import mmap
@@ -22,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BUFFER_BYTES = 64 << 20  # only the pages that are used take memory
-_MOST_HELPERS = 8  # each takes about 50 MB
+_MOST_HELPERS = 7  # each takes about 50 MB
 _PATIENCE_SECONDS = 0.05  # a shorter load is over before a helper has started
 
 
@@ -112,38 +113,22 @@ class Helpers:
         self._started.append((helper, greeter))
 
 
-_sharing = threading.Lock()
-_users: list[Helpers] = []
-
-
-@contextmanager
-def shared() -> Iterator[Helpers]:
-    """One set of helpers for all the arrays and shards that are being read. The last to leave stops them."""
-    with _sharing:
-        _users.append(helpers := _users[0] if _users else Helpers())
-    try:
-        yield helpers
-    finally:
-        with _sharing:
-            _users.pop()
-            is_last = not _users
-        if is_last:
-            helpers.stop()
-
-
 def _serve(descriptor: int) -> None:
     import h5py
     import hdf5plugin  # noqa: F401  (importing it registers its filters)
+
+    @functools.lru_cache(maxsize=4)
+    def open_array(path: str, name: str) -> Any:
+        return h5py.File(path, "r", locking=False)[name]  # the owner holds the lock
 
     buffer = mmap.mmap(descriptor, _BUFFER_BYTES)
     os.write(1, b"+")
     for line in sys.stdin:
         path, name, bounds = json.loads(line)
         try:
-            with h5py.File(path, "r", locking=False) as file:  # the owner holds the lock
-                dataset = file[name]
-                values = np.ndarray([stop - start for start, stop in bounds], dataset.dtype, buffer)
-                dataset.read_direct(values, tuple(slice(*pair) for pair in bounds))
+            dataset = open_array(path, name)
+            values = np.ndarray([stop - start for start, stop in bounds], dataset.dtype, buffer)
+            dataset.read_direct(values, tuple(slice(*pair) for pair in bounds))
         except Exception:
             os.write(1, b"-")
         else:

@@ -8,12 +8,11 @@ Every way reads whole chunks, so none is decompressed twice.
 """
 
 import math
-import zlib
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import deflate
 import h5py
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +23,15 @@ from batchwell.server.readers.hdf5_files import open_file
 from batchwell.server.readers.interface import Target, Unservable
 from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.raw import Raw
-from batchwell.server.readers.tiles import Region, grid, shape_of, tiles
+from batchwell.server.readers.sharing import Shared
+from batchwell.server.readers.tiles import TILE_BYTES, Region, grid, tiles, whole
 
 _SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _LEAST_CHUNK_BYTES = 16 << 10  # below this, a turn of a Python loop costs more than the chunk
+_MOST_CHUNK_BYTES = 64 << 20  # larger ones are decoded one at a time, to spare memory
 _COMPRESSED_TILE_BYTES = 4 << 20  # small, so that the cores finish together
+
+_HELPERS = Shared(hdf5_helpers.Helpers, hdf5_helpers.Helpers.stop)  # by all the arrays and shards being read
 
 
 def stored(path: Path, name: str, dataset: h5py.Dataset) -> Raw:
@@ -45,25 +48,26 @@ def stored(path: Path, name: str, dataset: h5py.Dataset) -> Raw:
 def _read(path: Path, name: str, target: Target) -> None:
     with open_file(path) as file:
         dataset = file[name]
-        dtype, shape = dataset.dtype, dataset.shape
+        dtype, shape, chunk = dataset.dtype, dataset.shape, dataset.chunks
         filters = _filters(dataset, f"{path}: {name!r}")
-        is_plain = not (dtype.hasobject or dtype.shape) and _needs_no_conversion(dataset)
+        is_plain = _can_be_read_as_bytes(dataset)
         if is_plain and (offset := _offset(dataset)) is not None:
             flat.read_file(Path(dataset.file.filename), offset, shape, dtype, target)
             return
 
-        chunk = dataset.chunks
         order = [axis for axis in target.order if axis < len(shape)]
-        limit = {"limit": _COMPRESSED_TILE_BYTES} if filters else {}
-        regions = tiles(shape, dtype.itemsize, order, chunk=chunk, **limit)
-        is_large = chunk and math.prod(chunk) * dtype.itemsize >= _LEAST_CHUNK_BYTES
-        if is_plain and is_large and filters in ([], [_GZIP], [_SHUFFLE], [_SHUFFLE, _GZIP]):
-            in_parallel(partial(_read_chunks, dataset, filters, target), regions)
-        elif is_plain and chunk:
-            with hdf5_helpers.shared() as helpers:
-                in_parallel(partial(_read_with_helpers, helpers, dataset, path, name, target), regions)
-        else:
+        limit = min(TILE_BYTES, _COMPRESSED_TILE_BYTES) if filters else TILE_BYTES
+        regions = tiles(shape, dtype.itemsize, order, chunk=chunk, limit=limit)
+        if not (is_plain and chunk):
             in_parallel(partial(_read_by_h5py, dataset, target), regions)
+        elif (chunk_bytes := math.prod(chunk) * dtype.itemsize) > _MOST_CHUNK_BYTES:
+            for region in regions:
+                _read_directly(dataset, target, region)
+        elif chunk_bytes >= _LEAST_CHUNK_BYTES and filters in ([], [_GZIP], [_SHUFFLE], [_SHUFFLE, _GZIP]):
+            in_parallel(partial(_read_chunks, dataset, filters, target), regions)
+        else:
+            with _HELPERS.use() as helpers:
+                in_parallel(partial(_read_with_helpers, helpers, dataset, path, name, target), regions)
 
 
 def _filters(dataset: h5py.Dataset, label: str) -> list[int]:
@@ -80,9 +84,12 @@ def _filters(dataset: h5py.Dataset, label: str) -> list[int]:
     return [code for code, *_ in filters]
 
 
-def _needs_no_conversion(dataset: h5py.Dataset) -> bool:
-    """Whether the stored bytes are those of the NumPy type, as those of a 12-bit integer are not."""
-    return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
+def _can_be_read_as_bytes(dataset: h5py.Dataset) -> bool:
+    """Not if h5py converts them, as for 12-bit integers, or if this process may have writes pending."""
+    dtype = dataset.dtype
+    if dtype.hasobject or dtype.shape or dataset.file.mode != "r":
+        return False
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True))
 
 
 def _offset(dataset: h5py.Dataset) -> int | None:
@@ -92,8 +99,12 @@ def _offset(dataset: h5py.Dataset) -> int | None:
 
 
 def _read_by_h5py(dataset: h5py.Dataset, target: Target, region: Region) -> None:
-    inner = tuple(slice(0, length) for length in dataset.dtype.shape)
-    target.put(region + inner, dataset[region])
+    target.put(region + whole(dataset.dtype.shape), dataset[region])
+
+
+def _read_directly(dataset: h5py.Dataset, target: Target, region: Region) -> None:
+    with flat.filling(target, region, dataset.dtype) as block:
+        dataset.read_direct(block, region)
 
 
 def _read_with_helpers(
@@ -103,40 +114,30 @@ def _read_with_helpers(
         if helper and (values := helper.read(path, name, region, dataset.dtype)) is not None:
             target.put(region, values)
         else:
-            with flat.filling(target, region, dataset.dtype) as block:
-                dataset.read_direct(block, region)
+            _read_directly(dataset, target, region)
 
 
 def _read_chunks(dataset: h5py.Dataset, filters: list[int], target: Target, region: Region) -> None:
     chunk, dtype = dataset.chunks, dataset.dtype
     size = math.prod(chunk) * dtype.itemsize
     with flat.filling(target, region, dtype) as block:
-        for cell, place in _cells(region, chunk):
+        for cell, place in zip(grid(region, chunk), grid(whole(block.shape), chunk), strict=True):
+            part = block[place]
+            is_direct = not filters and part.shape == chunk and part.flags.c_contiguous
             try:
-                skipped, data = dataset.id.read_direct_chunk(tuple(part.start for part in cell))
+                skipped, data = dataset.id.read_direct_chunk(
+                    tuple(axis.start for axis in cell), out=flat.bytes_of(part) if is_direct else None
+                )
             except (OSError, RuntimeError):  # never written; or damaged, which h5py will now say
-                block[place] = dataset[cell]
+                part[...] = dataset[cell]
+                continue
+            if is_direct and len(data) == size:
                 continue
             applied = [code for index, code in enumerate(filters) if not skipped >> index & 1]
-            if _GZIP in applied:
-                data = _inflate(data, size)
-            values = np.frombuffer(data, np.uint8)
-            if _SHUFFLE in applied:
+            values = np.frombuffer(deflate.zlib_decompress(data, size) if _GZIP in applied else data, np.uint8)
+            if _SHUFFLE in applied and dtype.itemsize > 1:
                 values = _unshuffle(values, dtype.itemsize)
-            block[place] = values.view(dtype).reshape(chunk)[tuple(map(slice, shape_of(cell)))]
-
-
-def _cells(region: Region, chunk: tuple[int, ...]) -> Iterator[tuple[Region, Region]]:
-    """Each chunk's part of the array, and of a block that holds the region."""
-    return zip(grid(region, chunk), grid(tuple(slice(0, n) for n in shape_of(region)), chunk), strict=True)
-
-
-def _inflate(data: bytes, size: int) -> bytes:
-    inflater = zlib.decompressobj()
-    values = inflater.decompress(data, size + 1)
-    if len(values) != size or not inflater.eof:
-        raise ValueError("a chunk does not expand to its size")
-    return values
+            part[...] = values.view(dtype).reshape(chunk)[whole(part.shape)]
 
 
 def _unshuffle(planes: NDArray[Any], itemsize: int) -> NDArray[Any]:

@@ -1,8 +1,9 @@
 """MATLAB v5, v6 and v7 files. SciPy reads a variable whole, so they are loaded one at a time."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,17 @@ from batchwell.server.readers.matlab5_headers import Variable, list_variables
 from batchwell.server.readers.memory import sliced
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import Raw, contents_of
+from batchwell.server.readers.sharing import Shared
 
 _REASONS = {"cell": matlab.CELLS, "struct": matlab.STRUCT_ARRAY, "sparse": matlab.SPARSE}
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:
+    variables: dict[str, Variable] = {}
     with path.open("rb") as file:
-        variables = {"/".join(each.path): each for each in list_variables(file, path.stat().st_size)}
-    values = _Values(path)
+        for variable in list_variables(file, path.stat().st_size):
+            variables.setdefault("/".join(variable.path), variable)  # of two with one name, SciPy gives the first
+    values = _Values(path, (variable.path[0] for variable in variables.values()))
     raws, left_out = [], {}
     for name, variable in variables.items():
         if 0 in variable.shape:
@@ -40,22 +44,19 @@ def describe(path: Path, options: ReadOptions) -> Contents:
         by_variable: dict[str, dict[str, Target]] = defaultdict(dict)
         for name, target in targets.items():
             by_variable[variables[name].path[0]][name] = target
-        for variable, own_targets in by_variable.items():
-            values.held[variable] = values.load(variable)  # once for all the fields of a struct
-            try:
+        for top, own_targets in by_variable.items():
+            with values.variables[top].use():  # loaded once for all the fields of a struct
                 contents.read(own_targets)
-            finally:
-                values.held.pop(variable, None)
 
     return replace(contents, read=read)
 
 
 class _Values:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, names: Iterable[str]) -> None:
         self._path = path
-        self.held: dict[str, Any] = {}
+        self.variables = {name: Shared(partial(self._load, name)) for name in names}
 
-    def load(self, variable: str) -> Any:
+    def _load(self, variable: str) -> Any:
         import scipy.io
 
         # Without `mat_dtype`, which drops imaginary parts: values take their class as they are stored.
@@ -81,10 +82,10 @@ class _Values:
 
     def _find(self, variable: Variable) -> Any:
         name, *fields = variable.path
-        value = self.held[name] if name in self.held else self.load(name)
-        for field in fields:
-            value = value[field].flat[0]
-        return value
+        with self.variables[name].use() as value:
+            for field in fields:
+                value = value[field].flat[0]
+            return value
 
 
 def _cell_text(cell: Any) -> str:

@@ -11,12 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
+_NUMERIC = ("double", "single", *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")))
 _CLASSES = dict(
-    enumerate(
-        "cell struct object char sparse double single int8 uint8 int16 uint16 int32 uint32 int64 uint64 "  # noqa: SIM905
-        "function_handle opaque".split(),
-        start=1,
-    )
+    enumerate(("cell", "struct", "object", "char", "sparse", *_NUMERIC, "function_handle", "opaque"), start=1)
 )
 _ITEM_BYTES = {1: 1, 2: 1, 3: 2, 4: 2, 5: 4, 6: 4, 7: 4, 9: 8, 12: 8, 13: 8, 16: 1, 17: 2, 18: 4}
 _MATRIX, _COMPRESSED = 14, 15
@@ -136,10 +133,10 @@ def _refined(stream: _Stream, matlab_class: str, flags: int, shape: tuple[int, .
         stream.element()  # its kind of object system
     if matlab_class in ("opaque", "object"):
         return stream.element().decode("latin-1")
-    if matlab_class == "cell" and math.prod(shape):
+    if matlab_class == "cell" and 0 not in shape:
         is_text = stream.tag()[1] and _CLASSES.get(stream.integers(stream.element())[0] & 0xFF) == "char"
         return "cellstr" if is_text else "cell"
-    if 6 <= flags & 0xFF <= 15 and math.prod(shape):
+    if matlab_class in _NUMERIC and 0 not in shape:
         # SciPy trusts this tag, and crashes on a type that it does not know.
         kind, length = stream.tag()
         if length != math.prod(shape) * _ITEM_BYTES.get(kind, -1) or stream.position + length > end:

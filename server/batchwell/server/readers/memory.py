@@ -66,17 +66,21 @@ def _children(value: Any, *, is_root: bool) -> list[tuple[Any, Any]] | None:
     if (
         isinstance(value, tuple | list if is_root else tuple)
         and len(value) <= _MOST_UNNAMED_FIELDS
-        and any(isinstance(each, Mapping) or getattr(each, "ndim", 0) for each in value)
+        and any(isinstance(each, Mapping) or _is_array(each) for each in value)
     ):
         return list(enumerate(value))
     return None
+
+
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "shape", None))
 
 
 def _raw(name: str, value: Any) -> Raw:
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     if torch and isinstance(value, torch.Tensor):
         return _from_tensor(name, value)
-    if isinstance(value, list | tuple) and value and getattr(value[0], "ndim", 0):
+    if isinstance(value, list | tuple) and value and _is_array(value[0]):
         return _from_samples(name, value)
     if hasattr(value, "toarray"):
         raise Unservable(SPARSE)
@@ -141,10 +145,10 @@ def _from_cupy(name: str, array: Any) -> Raw:
 
 
 def _tensor_by_dlpack(value: Any) -> Any:
-    import torch
+    from torch.utils.dlpack import from_dlpack
 
     try:
-        return torch.from_dlpack(value)
+        return from_dlpack(value)
     except (AssertionError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise Unservable(f"neither NumPy nor torch can take it through DLPack ({error}).") from None
 

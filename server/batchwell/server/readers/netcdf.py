@@ -26,7 +26,7 @@ def unpacked(raw: Raw, dataset: h5py.Dataset) -> Raw:
 
     scale, offset = _numbers(dataset, "scale_factor")[:1], _numbers(dataset, "add_offset")[:1]
     fills = [*_numbers(dataset, "_FillValue"), *_numbers(dataset, "missing_value")]
-    if raw.dtype.kind == "f" and dataset.fillvalue.item() == _DEFAULT_FILL:
+    if raw.dtype.kind == "f" and np.ravel(dataset.fillvalue).tolist() == [_DEFAULT_FILL]:
         fills.append(dataset.fillvalue)
     meant = np.dtype(raw.dtype.name)
     if meant.kind == "i" and str(attribute(dataset, "_Unsigned")).lower() == "true":

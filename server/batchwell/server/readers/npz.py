@@ -1,23 +1,25 @@
 """NumPy's .npz archives, compressed or not."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.readers import flat, npy
-from batchwell.server.readers.interface import Contents
+from batchwell.server.readers.interface import Contents, Target
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import contents_of
+from batchwell.server.readers.sharing import Shared
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:
     raws, left_out, warnings = [], {}, []
-    size = path.stat().st_size
-    with zipfile.ZipFile(path) as archive:
+    size, shared = path.stat().st_size, Shared(partial(zipfile.ZipFile, path), zipfile.ZipFile.close)
+    with shared.use() as archive:
         # Of two members with one name, the later counts, as it does for NumPy.
         members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
         if {"format.npy", "shape.npy", "data.npy"} <= members.keys() and len(members) <= 6:
@@ -38,11 +40,17 @@ def describe(path: Path, options: ReadOptions) -> Contents:
                 continue
             held = min(member.file_size, min(member.compress_size, size) * flat.MOST_DEFLATE_EXPANSION)
             flat.check_size(f"{path}: {name!r}", header.nbytes, held - header.offset)
-            raws.append(header.raw(name, partial(flat.read_stream, partial(_open_member, path, member))))
-    return contents_of(raws, left_out, warnings=warnings)
+            raws.append(header.raw(name, partial(flat.read_stream, partial(_open_member, shared, member))))
+    contents = contents_of(raws, left_out, warnings=warnings)
+
+    def read(targets: Mapping[str, Target]) -> None:
+        with shared.use():  # opening it reads its whole index, so do that once
+            contents.read(targets)
+
+    return replace(contents, read=read)
 
 
 @contextmanager
-def _open_member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-    with zipfile.ZipFile(path) as archive, archive.open(member) as stream:
+def _open_member(shared: Shared[zipfile.ZipFile], member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
+    with shared.use() as archive, archive.open(member) as stream:
         yield stream

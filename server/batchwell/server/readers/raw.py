@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from batchwell.protocol.dtypes import DTYPES, DType
 from batchwell.server.readers.interface import LONE_ARRAY, MOST_CLASSES, Array, Contents, Target
 from batchwell.server.readers.parallel import in_parallel
-from batchwell.server.readers.tiles import Region, shape_of
+from batchwell.server.readers.tiles import Region, shape_of, whole
 
 Decode = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -82,7 +82,7 @@ def _read(raw: Raw, leaves: list[_Leaf], targets: Mapping[str, Target]) -> None:
     def deal(region: Region, values: NDArray[Any]) -> None:
         for leaf in leaves:
             assert leaf.decode
-            inner = tuple(slice(0, length) for length in leaf.array.shape[len(region) :])
+            inner = whole(leaf.array.shape[len(region) :])
             targets[leaf.array.name].put(region + inner, leaf.decode(values))
 
     _scan(raw, deal, tuple(axis for axis in first.order if axis < len(raw.shape)))
@@ -115,7 +115,7 @@ def _leaves(raw: Raw, path: tuple[str, ...], dtype: np.dtype[Any], left_out: dic
         return values
 
     shape = raw.shape + pick(np.empty(0, raw.dtype)).shape[1:]
-    marks = dtype.metadata or {}  # h5py's
+    marks: Mapping[str, Any] = dtype.metadata or {}  # h5py's
     if "enum" in marks:
         yield _enumeration(name, shape, marks["enum"], dtype, pick)
     elif dtype.kind in "SUT" or marks.get("vlen") in (str, bytes):

@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.server.plan import BLOCK_BYTES
+from batchwell.server.readers.parallel import CORES
 
 Region = tuple[slice, ...]
 
+TILE_BYTES = min(BLOCK_BYTES, (64 << 20) // CORES)  # each core holds a few, which bounds a load's memory
 _CACHE_BYTES = 256 << 10
 
 
@@ -29,7 +31,7 @@ def tiles(
     order: Sequence[int] | None = None,
     *,
     chunk: Sequence[int] | None = None,
-    limit: int = BLOCK_BYTES,
+    limit: int = TILE_BYTES,
 ) -> Iterator[Region]:
     """Cover a C-ordered array with regions of whole chunks, each of at most `limit` bytes or one chunk.
 

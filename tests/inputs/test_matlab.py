@@ -1,0 +1,167 @@
+"""MATLAB files: the same variable gives the same result in every version."""
+
+import struct
+
+import h5py
+import numpy as np
+import pytest
+import scipy.sparse
+
+from tests.inputs.support import load, plan, refusal, same
+from tests.inputs.writers import counting, write_hdf5, write_mat
+
+pytestmark = pytest.mark.usefixtures("here")
+every_version = pytest.mark.parametrize("version", ["4", "5", "7", "7.3"])
+since_v5 = pytest.mark.parametrize("version", ["5", "7", "7.3"])
+
+
+def doubles(*shape):
+    return counting(*shape, dtype="float64")
+
+
+def cells(*items):
+    column = np.empty((len(items), 1), object)
+    for row, item in enumerate(items):
+        column[row, 0] = item
+    return column
+
+
+def write_packed_v5(path, shape, *parts):
+    """A variable `x` of class double, whose values are stored in narrower types, as MATLAB does."""
+
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    kinds = {"uint8": 2, "int32": 5, "float64": 9}
+    body = element(6, struct.pack("<II", 6 | 0x800 * (len(parts) - 1), 0))
+    body += element(5, np.int32(shape).tobytes()) + element(1, b"x")
+    body += b"".join(element(kinds[part.dtype.name], part.tobytes()) for part in parts)
+    with open(path, "wb") as file:
+        file.write(b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM" + element(14, body))
+
+
+@every_version
+@pytest.mark.parametrize("rows", [3, 30])
+def test_rows_or_columns_as_the_labels_say(version, rows):
+    x, y = doubles(rows, 8), doubles(rows, 1)
+    for variables in ({"X": x, "y": y}, {"X": x.T, "y": y}, {"X": x.T, "y": y.T}):
+        data = load(write_mat("d.mat", variables, version))
+        same(data["X"], x)
+        same(data["y"], y)
+        assert not data.plan.warnings
+
+
+@every_version
+def test_complex_text_and_what_is_not_data(version):
+    z = doubles(3, 2) + 1j / 3
+    variables = {"z": z, "names": np.array(["cat", "eel", "ox "]), "title": "hello", "k": 1.0}
+    variables |= {"none": np.zeros((0, 0)), "sparse": scipy.sparse.eye(3).tocsc()}
+    data = load(write_mat("d.mat", variables, version))
+    same(data["z"], z)
+    assert data.labels("names") == ["cat", "eel", "ox"]
+    assert set(data.plan.left_out) == {"title", "k", "none", "sparse"}
+    assert "full(x)" in data.plan.left_out["sparse"]
+
+
+@since_v5
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "uint64", "float32", "complex64"])
+def test_the_type_is_the_class(version, dtype):
+    x = counting(5, 2, dtype=dtype)
+    same(load(write_mat("d.mat", {"x": x}, version))["x"], x)
+
+
+def test_doubles_that_matlab_packed_are_doubles():
+    write_packed_v5("d.mat", (3, 1), np.uint8([1, 2, 255]))
+    same(load("d.mat")["x"], np.float64([[1], [2], [255]]))
+    write_packed_v5("d.mat", (2, 1), np.int32([70_000, 1]), np.uint8([1, 2]))
+    same(load("d.mat")["x"], np.complex128([[70_000 + 1j], [1 + 2j]]))
+    write_packed_v5("d.mat", (2, 1), np.int32([70_000, 1]), np.float64([0.1, 2]))
+    assert "would round" in refusal("d.mat")
+
+
+@since_v5
+@pytest.mark.parametrize("count", [2, 6, 40])
+def test_images_with_the_samples_last_beside_labels(version, count):
+    x = counting(6, 6, 3, count, dtype="uint16")
+    data = load(write_mat("d.mat", {"X": x, "y": doubles(count, 1) % 2 + 1}, version), classes="y")
+    same(data["X"], np.moveaxis(x, -1, 0))
+    assert data.labels("y") == ["1", "2"] * (count // 2)
+
+
+@since_v5
+def test_structs_are_groups_and_cells_of_text_are_classes(version):
+    train = {"x": doubles(4, 2), "meta": {"name": cells("b", "a", "long one", "b"), "z": doubles(4, 1) * 1j}}
+    test = {"x": doubles(3, 7), "y": doubles(3, 1), "mixed": cells("a", 1.0, "c"), "ragged": cells([1.0], [1.0, 2])}
+    write_mat("d.mat", {"train": train, "test": test}, version)
+    data = load("d.mat:train")
+    same(data["x"], doubles(4, 2))
+    same(data["meta/z"], doubles(4, 1) * 1j)
+    assert data.labels("meta/name") == ["b", "a", "long one", "b"]
+    data = load("d.mat:test")
+    same(data["x"], doubles(3, 7))
+    assert all("cell2mat" in data.plan.left_out[name] for name in ("mixed", "ragged"))
+
+
+@since_v5
+def test_names_of_features_do_not_vote(version):
+    genes = cells(*"abcdefghi")
+    assert load(write_mat("d.mat", {"X": doubles(4, 9), "y": doubles(4, 1), "genes": genes}, version)).rows == 4
+    data = load(write_mat("d.mat", {"X": doubles(9, 4), "species": genes}, version))
+    assert (data.rows, data.plan.warnings) == (9, [])
+
+
+@every_version
+def test_a_tie_takes_the_longer_and_names_both(version):
+    write_mat("d.mat", {"X": doubles(5, 12)}, version)
+    data = load("d.mat")
+    same(data["X"], doubles(5, 12).T)
+    assert "12 or 5 samples" in data.plan.warnings[0]
+    data = load("d.mat", sample_axis="first")
+    same(data["X"], doubles(5, 12))
+    assert not data.plan.warnings
+
+
+def test_train_and_test_in_one_file():
+    variables = {"Xtr": doubles(30, 4), "ytr": doubles(30, 1), "Xte": doubles(9, 4), "yte": doubles(9, 1)}
+    data = load(write_mat("d.mat", variables))
+    assert list(data) == ["Xtr", "ytr"]
+    assert data.plan.left_out["Xte"].endswith("d.mat:Xte,yte")
+
+
+def test_a_vote_that_small_arrays_win_warns():
+    variables = {"X": doubles(30, 4), "y": doubles(30, 1), "mean": doubles(1, 4), "std": doubles(1, 4)}
+    assert "4 or 30 samples" in plan(write_mat("d.mat", variables)).warnings[0]
+
+
+@pytest.mark.parametrize("count", [3, 8, 20])
+def test_the_three_pansharpening_layouts(count):
+    shapes = {"gt": (8, 12, 12), "lms": (8, 12, 12), "ms": (8, 4, 4), "pan": (1, 12, 12)}
+    chw = {name: counting(count, *shape) for name, shape in shapes.items()}
+    hwc = {name: np.moveaxis(values, 1, -1) for name, values in chw.items()} | {"pan": chw["pan"][:, 0]}
+    write_hdf5("a.h5", chw)
+    write_mat("b.mat", hwc, "7")
+    write_mat("c.mat", {name: values.T for name, values in hwc.items()}, "7.3", compression="gzip")
+    for name in shapes:
+        same(load("a.h5")[name], chw[name])
+        same(load("b.mat")[name], hwc[name])
+        same(load("c.mat")[name], np.moveaxis(hwc[name].T, -1, 0))
+        same(load("c.mat", axes="hdf5")[name], hwc[name])
+    assert "--axes hdf5 gives h5py's 12×12×8" in plan("c.mat").notes[0]
+    assert not plan("b.mat").notes
+
+
+def test_objects_and_struct_arrays_in_v73_are_not_data():
+    write_mat("d.mat", {"x": doubles(6, 2), "t": counting(6, 1, dtype="uint32"), "s": {}}, "7.3")
+    with h5py.File("d.mat", "r+") as file:
+        file["t"].attrs["MATLAB_class"] = np.bytes_("table")
+        file["s/x"] = np.array([[file["x"].ref] * 6], h5py.ref_dtype)
+    data = load("d.mat")
+    assert list(data) == ["x"]
+    assert "table2array" in data.plan.left_out["t"]
+    assert "array of structs" in data.plan.left_out["s"]
+
+
+def test_v5_is_planned_without_reading_values(monkeypatch):
+    write_mat("d.mat", {"s": {"a": doubles(4, 2), "z": doubles(4, 1) * 1j}}, "7")
+    monkeypatch.delattr("scipy.io.loadmat")
+    assert [field.dtype.name for field in plan("d.mat").schema.fields] == ["float64", "complex128"]
