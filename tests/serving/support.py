@@ -1,0 +1,52 @@
+"""Speaking to a server without Batchwell's client, and running the command."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import grpc
+import pytest
+
+from tests.support import BATCHWELL
+
+# `batchwell`, with loading held up until the file named by the variable GO exists.
+SLOW_TO_LOAD = [
+    sys.executable,
+    "-c",
+    """
+import os, time
+from batchwell.cli import main
+from batchwell.server import storage
+
+def store(*arguments, real=storage.store, **keywords):
+    while not os.path.exists(os.environ["GO"]):
+        time.sleep(0.02)
+    return real(*arguments, **keywords)
+
+storage.store = store
+main()
+""",
+]
+
+
+def open_channel(address, *options):
+    return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), *options])
+
+
+@contextlib.contextmanager
+def refused(code, words=""):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert (caught.value.code().name, words in caught.value.details()) == (code, True), caught.value.details()
+
+
+def batchwell(*arguments, env=()):
+    return subprocess.run(
+        [*BATCHWELL, *map(str, arguments)], env=os.environ | dict(env), capture_output=True, text=True, timeout=60
+    )
+
+
+def noise(server):
+    """What a server printed besides its own log's ordinary lines."""
+    return [line for line in server.stderr.splitlines() if line.split()[2:3] not in (["INFO"], ["WARNING"])]
