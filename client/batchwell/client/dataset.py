@@ -2,19 +2,19 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
 from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 
-from batchwell.client import splitting
+from batchwell.client import ranks, splitting
 from batchwell.client.arguments import checked_integer, checked_seed
 from batchwell.client.devices import DeviceArgument, resolve_device
 from batchwell.client.fields import FieldInfo, torch_dtype
 from batchwell.client.link.endpoint import Endpoint, parse_addresses
 from batchwell.client.link.remote import TRANSPORTS, Remote
 from batchwell.client.link.tls import Tls, TlsArgument
-from batchwell.client.ranks import note_connected
 from batchwell.client.reading import read_classes, read_columns
 from batchwell.client.selection import Selection
 from batchwell.client.stream import BatchStream
@@ -51,7 +51,6 @@ def connect(
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}.")
     files = Tls.from_argument(tls)
     remote = Remote([Endpoint(each, token, files) for each in parse_addresses(address)], name, transport, timeout)
-    note_connected(remote.description)
     if transport == "shared" and any(each.location is not Location.GPU for each in remote.description.placements):
         remote.persist(lambda: remote.route(None))  # fail now; for a GPU's copy that depends on the device
     return Dataset(remote, Selection(range(remote.description.schema.rows)))
@@ -63,6 +62,10 @@ class Dataset:
     def __init__(self, remote: Remote, selection: Selection) -> None:
         self._remote = remote
         self._selection = selection
+        ranks.note_dataset(remote.description)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._remote, self._selection, ranks.job_ranks() if get_spawning_popen() else None)
 
     def __repr__(self) -> str:
         return f"<Dataset {self._remote.description.name!r}: {len(self):,} rows of {list(self.fields)}>"
@@ -103,6 +106,8 @@ class Dataset:
         """One sample, or for whatever `subset` takes, those rows."""
         if isinstance(rows, str):
             raise TypeError(f"A dataset is indexed by rows. To get a whole field, use .read({rows!r}).")
+        if isinstance(rows, tuple):
+            raise TypeError(f"A dataset is indexed by rows alone, not by {rows!r:.80}. For several, pass a list.")
         if isinstance(rows, slice | Sequence) or np.ndim(rows):
             return self._read(self._selection.subset(rows))
         return self._read(self._selection.subset([operator.index(rows)]), lone_sample=True)
@@ -165,3 +170,9 @@ class Dataset:
         target = resolve_device(device)
         template = Template(fields, self._remote.description, target, lone_sample)
         return template.build(read_columns(self._remote, selection, template.columns, target))
+
+
+def _unpickled(remote: Remote, selection: Selection, starters_ranks: ranks.Ranks | None) -> Dataset:
+    if starters_ranks:
+        ranks.inherit(starters_ranks)
+    return Dataset(remote, selection)

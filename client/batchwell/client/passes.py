@@ -1,48 +1,90 @@
-"""Which epoch each pass over a stream is, in the trainer and in its DataLoader's workers.
+"""Which epoch each pass over a stream is, in the trainer and in its DataLoaders' workers.
 
-The trainer's process owns the count. A worker starts from a copy made when it was forked or pickled, which is the
-same for all of a DataLoader's workers because none gets work until all have started. Two things cross afterwards,
-through a little shared memory: the trainer's `set_epoch` and loaded states reach persistent workers, and the
-workers tell the trainer which epoch they have used. Each decision of the trainer's has a number, so that a late
-word from the workers of an earlier one is ignored.
+The trainer's process owns the count, and a pass uses up its epoch by what the trainer takes from it, never by what
+workers fetch ahead. So ranks that run the same code stay in the same epoch, whatever the timing.
+
+A worker starts from a copy made when it was forked or pickled. Afterwards two things cross, through a ledger in
+shared memory: persistent workers learn where each later pass starts, and the trainer learns which epoch its
+workers are in, if they read this stream at all.
 """
 
 import ctypes
-import os
 import warnings
 from multiprocessing.context import get_spawning_popen
-from multiprocessing.sharedctypes import RawValue
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from multiprocessing.sharedctypes import RawValue, reduce_ctype
+from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from batchwell.client.loaders import LoaderWatch, current_fetcher
 from batchwell.protocol.steps import Cursor
 
 
+class Pass(NamedTuple):
+    start: Cursor
+    decision: int  # a later `set_epoch` or loaded state overrules what this pass would use up
+    free_batches: int  # how many the trainer may take without using up the epoch
+
+
 class _Ledger(ctypes.Structure):
+    """A turn is one of a loader's passes, from 1. The trainer writes the first three, and the workers the rest."""
+
     _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("decision", "epoch", "position", "workers_decision", "workers_epoch")
+        (name, ctypes.c_int64)
+        for name in ("turn", "epoch", "position", "workers_turn", "workers_epoch", "restored_turn")
     )
+
+
+# RawValue does this too, but too late for the pickler that is already at work, which would copy the first ledger.
+ForkingPickler.register(_Ledger, reduce_ctype)
+
+
+class _Crew:
+    """The workers of one DataLoader iterator, as the trainer sees them."""
+
+    def __init__(self, passes: "Passes", iterator: Any, world_size: int) -> None:
+        self._passes = passes
+        self._world_size = world_size
+        self.ledger: Any = RawValue(_Ledger)
+        self.watch = LoaderWatch(iterator, self._begin_turn)
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._pass: Pass = self._passes.begin(self._world_size)
+        self._used_epoch: int | None = None
+        self.ledger.epoch, self.ledger.position = self._pass.start
+        self.ledger.turn += 1
+
+    def report(self) -> None:
+        passes, ledger, taken = self._passes, self.ledger, self.watch.taken
+        if ledger.workers_turn != ledger.turn or self._pass.decision != passes.decision:
+            return
+        is_restored = ledger.restored_turn == ledger.turn
+        passes.is_behind_workers |= is_restored or taken > 0
+        if (is_restored or taken > self._pass.free_batches) and ledger.workers_epoch != self._used_epoch:
+            self._used_epoch = ledger.workers_epoch
+            passes.next, passes.is_loaded = Cursor(ledger.workers_epoch + 1, 0), False
 
 
 class Passes:
     def __init__(self) -> None:
         self.next = Cursor(0, 0)  # where the next pass starts
-        self.reached = Cursor(0, 0)  # after the last batch handed over: what a saved state holds
+        self.reached = (0, 0)  # epoch and position after the last batch handed over: what a saved state holds
         self.is_loaded = False  # `next` comes from a saved state
         self.is_behind_workers = False  # the last pass ran in workers, so `reached` is unknown
-        self.decision = 1
-        self._owner: int | None = None  # the process that shares the ledger with its workers
-        self._ledger: Any = None
-        self._has_begun_in_worker = False
+        self.decision = 0
+        self._crews: list[_Crew] = []
+        self._ledger: Any = None  # for the worker that is starting, or of this one
+        self._turn = 1
+        self._fetcher: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() is None:  # an ordinary copy goes its own way
-            return {**self.__dict__, "_owner": None, "_ledger": None}
-        return self.__dict__
+        ledger = self._ledger if get_spawning_popen() else None  # an ordinary copy goes its own way
+        return {**self.__dict__, "_crews": [], "_ledger": ledger, "_fetcher": None}
 
     def set_epoch(self, epoch: int) -> None:
-        self.hear_workers()
+        self.catch_up()
         if self.is_loaded and self.next.epoch == epoch:
             return
         if self.is_loaded and self.next != (0, 0):
@@ -51,68 +93,81 @@ class Passes:
                 f"{self.next.epoch}. To resume there, start your loop at epoch {self.next.epoch}.",
                 stacklevel=3,
             )
-        self.reached = Cursor(epoch, 0)
-        self._decide(self.reached)
+        self._decide(Cursor(epoch, 0))
+        self.reached = self.next
 
     def load(self, cursor: Cursor) -> None:
-        self.reached = cursor
+        self.catch_up()
         self._decide(cursor, is_loaded=True)
+        self.reached = cursor
+        if self._has_trainer:  # a StatefulDataLoader restores its workers, and the trainer's stream hears nothing
+            self._tell_trainer(cursor.epoch)
+            self._ledger.restored_turn = self._turn
 
-    def use_up(self, epoch: int, decision: int) -> None:
-        """Unless the trainer has decided otherwise since that pass began, the next one is the following epoch."""
-        if decision == self.decision:
-            self._decide(Cursor(epoch + 1, 0))
+    def begin(self, world_size: int) -> Pass:
+        """A pass in the trainer's process, or of its workers. It changes nothing until `use_up`."""
+        self.catch_up()
+        # One rank's look at a batch must not put it an epoch ahead of the others, nor spoil a resume.
+        return Pass(self.next, self.decision, int(self.is_loaded or world_size > 1))
+
+    def use_up(self, begun: Pass) -> None:
+        if begun.decision == self.decision:
+            self._decide(Cursor(begun.start.epoch + 1, 0))
+
+    def begin_in_worker(self) -> Cursor:
+        self.catch_up()
+        start = self.reached = self.next
+        self._decide(Cursor(start.epoch + 1, 0))
+        if self._has_trainer:
+            self._tell_trainer(start.epoch)
+        return start
+
+    def prepare_copy(self, iterator: Any, world_size: int) -> None:
+        """Call before this is copied, with the DataLoader's iterator if the copy is for one of its workers."""
+        if iterator is None:
+            self.catch_up()
+            self._ledger = None
+            return
+        if not self._crews or self._crews[-1].watch.iterator() is not iterator:
+            self._crews.append(_Crew(self, iterator, world_size))
+        self._ledger = self._crews[-1].ledger
+
+    def forget_workers(self) -> None:
+        """In a forked child, since they are its parent's."""
+        self._crews = []
+
+    def catch_up(self) -> None:
+        """Learn what the other side has done: the workers, or in a worker, the trainer."""
+        if self._has_trainer:
+            self._follow_trainer()
+        for crew in list(self._crews):
+            is_gone = crew.watch.iterator() is None
+            crew.report()
+            if is_gone:
+                self._crews.remove(crew)
 
     def _decide(self, cursor: Cursor, *, is_loaded: bool = False) -> None:
         self.next, self.is_loaded, self.is_behind_workers = cursor, is_loaded, False
-        if not self._is_in_worker:
-            self.decision += 1
-            self._publish()
-
-    # The trainer's side.
-
-    def begin_in_trainer(self) -> tuple[Cursor, int]:
-        """Where this pass starts, and the number of the decision that it follows."""
-        self.hear_workers()
-        if self.is_behind_workers:
-            self._decide(self.next)
-        return self.next, self.decision
-
-    def prepare_for_workers(self) -> None:
-        """Call before this is copied into another process."""
-        self.hear_workers()
-        if self._owner != os.getpid():  # a rank that inherited the stream must not share its siblings' ledger
-            self._owner, self._ledger = os.getpid(), RawValue(_Ledger)
-            self._publish()
-
-    def hear_workers(self) -> None:
-        if self._owner == os.getpid() and self._ledger.workers_decision == self.decision:
-            self.next = Cursor(self._ledger.workers_epoch + 1, 0)
-            self.is_loaded, self.is_behind_workers = False, True
-
-    def _publish(self) -> None:
-        if self._owner == os.getpid():
-            self._ledger.epoch, self._ledger.position = self.next
-            self._ledger.decision = self.decision
-
-    # A worker's side.
-
-    def begin_in_worker(self) -> Cursor:
-        """Where this pass starts. The trainer is inside `iter(loader)` now, so all workers read the same."""
-        if self._has_begun_in_worker and self._ledger is not None and self._ledger.decision != self.decision:
-            self.decision, self.next = self._ledger.decision, Cursor(self._ledger.epoch, self._ledger.position)
-        self._has_begun_in_worker = True
-        start = self.reached = self.next
-        self.next, self.is_loaded = Cursor(start.epoch + 1, 0), False
-        return start
-
-    def tell_trainer(self, epoch: int) -> None:
-        """Not before a worker is given work, since the trainer may still be starting the others."""
-        ledger = self._ledger
-        if ledger is not None and (self.decision, epoch) > (ledger.workers_decision, ledger.workers_epoch):
-            ledger.workers_epoch = epoch
-            ledger.workers_decision = self.decision
+        self.decision += 1
 
     @property
-    def _is_in_worker(self) -> bool:
-        return get_worker_info() is not None
+    def _has_trainer(self) -> bool:
+        return self._ledger is not None and get_worker_info() is not None
+
+    def _follow_trainer(self) -> None:
+        # The turn alone would not do: a worker that is still on an abandoned pass can see the next turn early.
+        fetcher, turn = current_fetcher(), self._ledger.turn
+        is_same_pass = turn == self._turn if fetcher is None else fetcher is self._fetcher
+        if is_same_pass:
+            return
+        self._fetcher = fetcher or self._fetcher
+        if turn > 1:
+            self._turn = turn
+            self._decide(Cursor(self._ledger.epoch, self._ledger.position))
+        self.reached = self.next
+
+    def _tell_trainer(self, epoch: int) -> None:
+        ledger = self._ledger
+        if (self._turn, epoch) > (ledger.workers_turn, ledger.workers_epoch):
+            ledger.workers_epoch = epoch
+            ledger.workers_turn = self._turn

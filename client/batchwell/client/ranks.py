@@ -1,59 +1,105 @@
-"""A trainer's place in its `torch.distributed` job."""
+"""A trainer's place in its `torch.distributed` job, and whether the other ranks stream what it does.
+
+Ranks compare through the job's store and not by a collective, which would hang if only one of them looked at a
+batch. The first rank to come to a topic writes down its value, and later ones compare. Ranks may use their datasets
+and streams in different orders, so two disagree only where neither has even made the other's.
+"""
 
 import json
+import os
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
+from batchwell.client.transports.runs import Sampling
 from batchwell.protocol.description import Description
-
-_connected: set[str] = set()  # the fingerprints that this process has opened
-_verdicts: dict[str, str | None] = {}  # for each that it has streamed as one of several ranks
 
 
 class Ranks(NamedTuple):
     rank: int = 0
     world_size: int = 1
-    conflict: str | None = None  # how another rank's data differs; a value, because a worker must raise it
 
 
-def note_connected(description: Description) -> None:
-    _connected.add(description.fingerprint)
+_starters_ranks = Ranks()
+_made: defaultdict[str, set[str]] = defaultdict(set)  # for each topic, the values that this process has made
+_verdicts: dict[str, tuple[str, str | None]] = {}  # for each topic, the value compared and how it differed
 
 
 def job_ranks() -> Ranks:
     if dist.is_available() and dist.is_initialized():
         return Ranks(dist.get_rank(), dist.get_world_size())
-    return Ranks()
+    return _starters_ranks if get_worker_info() else Ranks()
 
 
-def compare_with_other_ranks(description: Description) -> str | None:
-    """Say so if another rank shards other data than this one.
+def inherit(ranks: Ranks) -> None:
+    """In a spawned process, note those of the process that started it. They count if it is a DataLoader's worker."""
+    global _starters_ranks
+    _starters_ranks = ranks
 
-    It goes through the job's store and not a collective, which would hang if only one rank looked at a batch. The
-    first rank to stream its n-th dataset writes it down, and later ones compare. Ranks may stream datasets in
-    different orders, so there is a conflict only where neither has even opened the other's.
-    """
-    ours = description.fingerprint
-    if ours not in _verdicts:
-        note_connected(description)
-        entry = {
-            "rank": dist.get_rank(),
-            "name": description.name,
-            "rows": description.schema.rows,
-            "fingerprint": ours,
-            "connected": sorted(_connected),
-        }
-        store = dist.distributed_c10d._get_default_store()  # torch has no public way to it
-        first = json.loads(store.compare_set(f"batchwell/dataset/{len(_verdicts)}", "", json.dumps(entry)))
-        _verdicts[ours] = None
-        if first["fingerprint"] not in _connected and ours not in first["connected"]:
-            first_rank, this_rank = (
-                "rank {rank} has {name!r} with {rows:,} rows and fingerprint {fingerprint}".format(**each)
-                for each in (first, entry)
+
+def note_dataset(description: Description) -> None:
+    for topic in _dataset_topics(description):
+        _made[topic].add(_dataset_value(description))
+
+
+def note_stream(description: Description, sampling: Sampling, batch_size: int) -> None:
+    _made[_stream_topic(description, sampling, batch_size)].add(_stream_value(sampling))
+
+
+def other_data(description: Description) -> str | None:
+    """Say so if another rank shards other data than this one."""
+    for topic in _dataset_topics(description):
+        if difference := _compare(topic, _dataset_value(description)):
+            return (
+                f"The ranks' servers hold different data: {difference}. Serve the same data to every rank. If each "
+                "is meant to read its own, pass rank=0, world_size=1."
             )
-            _verdicts[ours] = (
-                f"The ranks' servers hold different data: {first_rank}, but {this_rank}. Serve the same data to "
-                "every rank. If each is meant to read its own, pass rank=0, world_size=1."
-            )
-    return _verdicts[ours]
+    return None
+
+
+def other_order(description: Description, sampling: Sampling, batch_size: int) -> str | None:
+    """Say so if another rank takes its share of another order than this one."""
+    difference = _compare(_stream_topic(description, sampling, batch_size), _stream_value(sampling))
+    return difference and (
+        f"The ranks take their shares of different orders, so rows are repeated and missed: {difference}. Give every "
+        "rank the same seed, split and subset. If each is meant to read its own, pass rank=0, world_size=1."
+    )
+
+
+def _dataset_topics(description: Description) -> tuple[str, str]:
+    return "first dataset", f"dataset {description.name}"
+
+
+def _dataset_value(description: Description) -> str:
+    return f"{description.schema.rows:,} rows with fingerprint {description.fingerprint}"
+
+
+def _stream_topic(description: Description, sampling: Sampling, batch_size: int) -> str:
+    # Draws with replacement are as good from any seed.
+    kind = "drawn" if sampling.weights else "shuffled" if sampling.shuffle else "in order"
+    return f"stream {description.fingerprint} {len(sampling.selection)} {kind} {batch_size}"
+
+
+def _stream_value(sampling: Sampling) -> str:
+    seed = f"seed={sampling.seed} over " if sampling.shuffle and not sampling.weights else ""
+    return seed + sampling.selection.identity
+
+
+def _compare(topic: str, value: str) -> str | None:
+    made = _made[topic]
+    made.add(value)
+    if topic not in _verdicts:
+        entry = json.dumps([dist.get_rank(), value, sorted(made)])
+        # A job that torchrun restarts may keep its store.
+        key = f"batchwell/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}"
+        try:
+            store = dist.distributed_c10d._get_default_store()  # torch has no public way to it
+            rank, theirs, they_made = json.loads(store.compare_set(key, "", entry))
+        except (AttributeError, RuntimeError):  # such as a store whose host has already finished
+            return None
+        difference = f"rank {rank} has {theirs}, but rank {dist.get_rank()} has {value}"
+        _verdicts[topic] = value, None if theirs in made or value in they_made else difference
+    compared, verdict = _verdicts[topic]
+    return verdict if compared == value else None

@@ -52,6 +52,10 @@ def read_classes(remote: Remote, selection: Selection, name: str) -> Indices:
     if spec.row_bytes != spec.dtype.itemsize:
         raise ValueError(f"Classes need one value for each row, but a sample of {name!r} has shape {spec.shape}.")
     values = as_array(read_columns(remote, selection, [spec], CPU)[0]).reshape(-1)
-    if spec.dtype.is_floating and len(values) > 1 and len(np.unique(values)) == len(values):
-        raise ValueError(f"Every value of {name!r} differs, so they are not classes. Name the field of labels.")
-    return np.unique(values, return_inverse=True)[1]
+    classes, codes = np.unique(values, return_inverse=True)
+    if values.dtype.kind == "f" and len(classes) > len(values) / 2 and (classes != classes.round()).any():
+        raise ValueError(
+            f"{name!r} has {len(classes):,} different values in {len(values):,} rows, so they are measurements and "
+            "not classes. Name the field of labels."
+        )
+    return codes

@@ -1,6 +1,7 @@
 """Which rows go to which part of a split. Users' experiments depend on it, so it may never change."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -11,11 +12,9 @@ from batchwell.protocol.order import Indices, derive_key, permute
 
 def part_sizes(rows: int, fractions: Sequence[float]) -> list[int]:
     """Each part's share rounded down, with the rows that are left going to the largest remainders."""
-    if (
-        not fractions
-        or not all(0 <= each <= 1 for each in fractions)
-        or not math.isclose(sum(fractions), 1, abs_tol=1e-6)
-    ):
+    if not all(isinstance(each, numbers.Real) for each in fractions):
+        raise TypeError(f"split takes each fraction as a number, such as split(0.8, 0.2), not {tuple(fractions)}.")
+    if not all(0 <= each <= 1 for each in fractions) or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
         raise ValueError(
             f"split takes fractions that add up to 1, such as split(0.8, 0.2), not {tuple(fractions)}. "
             "For exact counts, use subset."

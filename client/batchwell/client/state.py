@@ -51,10 +51,13 @@ def load(description: Description, sampling: Sampling, state: Any, worker: Deal 
             f"The state is of {state['worker']}, and this is {_worker(worker) or 'no worker'}. Behind workers, resume "
             "needs the same number of workers, batch size and world size."
         )
-    return Cursor(
-        checked_integer("The state's epoch", state["epoch"], 0, 2**62),
-        checked_integer("The state's position", state["position"], 0, len(sampling.selection)),
-    )
+    try:
+        return Cursor(
+            checked_integer("epoch", state["epoch"], 0, 2**62),
+            checked_integer("position", state["position"], 0, len(sampling.selection)),
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The state is damaged: its {error}") from None
 
 
 def _identity(description: Description, sampling: Sampling) -> dict[str, Any]:

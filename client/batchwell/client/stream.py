@@ -1,6 +1,7 @@
 """The stream of batches that takes a DataLoader's place."""
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,9 @@ from batchwell.client.arguments import checked_integer
 from batchwell.client.devices import DeviceArgument, resolve_device
 from batchwell.client.feeder import Feeder
 from batchwell.client.link.remote import Remote
+from batchwell.client.loaders import starting_iterator
 from batchwell.client.passes import Passes
-from batchwell.client.ranks import Ranks, compare_with_other_ranks, job_ranks
+from batchwell.client.ranks import Ranks, job_ranks, note_stream, other_data, other_order
 from batchwell.client.transports.runs import Sampling
 from batchwell.protocol.errors import BatchwellError, DatasetChanged
 from batchwell.protocol.steps import Cursor, Deal, LastStep
@@ -62,8 +64,11 @@ class BatchStream(IterableDataset[Any]):
         self._device = device
         self._feeder = Feeder(remote, sampling, fields, transform)
         self._passes = Passes()
-        self._parents_ranks: Ranks | None = None
-        _streams.add(self)
+        self._data_conflict: str | None = None  # with another rank; kept, since a worker must report it
+        self._order_conflict: str | None = None
+        self._deal()  # refuses a batch size or world size past the limits
+        note_stream(self._description, sampling, batch_size)
+        _streams[id(self)] = self
 
     def __repr__(self) -> str:
         return f"<BatchStream of {self._dataset!r}, batch size {self._batch_size}>"
@@ -88,12 +93,12 @@ class BatchStream(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
-        return self._deal(self._ranks()).count(0)
+        return self._deal().count(0)
 
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is None:
             return self._pass_in_trainer()
-        return self._pass_in_worker(self._passes.begin_in_worker())
+        return self._pass_in_worker()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
@@ -101,88 +106,102 @@ class BatchStream(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, from which a stream goes on after the last batch that this one handed over."""
-        self._passes.hear_workers()
+        self._passes.catch_up()
         if self._passes.is_behind_workers and get_worker_info() is None:
             raise BatchwellError(
                 "This stream runs in a DataLoader's workers, so this process cannot know its position. Use "
                 "torchdata's StatefulDataLoader and save its state_dict(), or iterate over the stream itself."
             )
-        return state.save(self._description, self._sampling, self._passes.reached, self._workers_deal())
+        return state.save(self._description, self._sampling, Cursor(*self._passes.reached), self._workers_deal())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state in the next pass, with any batch size, world size or transport."""
-        cursor = state.load(self._description, self._sampling, state_dict, self._workers_deal())
-        self._passes.load(cursor)
-        if get_worker_info() is not None:
-            self._passes.tell_trainer(cursor.epoch)  # a loader whose pass had ended never asks for a batch of it
+        self._passes.load(state.load(self._description, self._sampling, state_dict, self._workers_deal()))
 
     def stats(self) -> dict[str, float]:
         """Totals over this process's passes. `waited_share` is the part of their time spent waiting for batches."""
         return self._feeder.meter.stats()
 
     def _pass_in_trainer(self) -> Iterator[Any]:
-        passes = self._passes
-        deal = self._deal(self._agreed_ranks())
-        start, decision = passes.begin_in_trainer()
-        # One rank's look at a batch must not put it an epoch ahead of the others, nor spoil a resume.
-        peek_is_free = passes.is_loaded or deal.world_size > 1
-        for batch, position in self._feeder.epoch(deal, start, resolve_device(self._device)):
-            passes.reached = Cursor(start.epoch + 1, 0) if deal.is_over(position) else Cursor(start.epoch, position)
-            if not peek_is_free:
-                passes.use_up(start.epoch, decision)
-            peek_is_free = False
+        self._compare_data()
+        self._refuse_other_data()
+        passes, deal = self._passes, self._deal()
+        begun = passes.begin(deal.world_size)
+        epoch, free_batches = begun.start.epoch, begun.free_batches
+        batches = self._feeder.epoch(deal, begun.start, resolve_device(self._device))
+        for taken, (batch, position) in enumerate(batches):
+            passes.reached = (epoch + 1, 0) if deal.is_over(position) else (epoch, position)
+            if taken <= free_batches:
+                passes.is_behind_workers = False
+                if taken == free_batches:  # no mere peek, which one rank may well take at a stream of its own
+                    passes.use_up(begun)
+                    self._compare_order()
+                    self._warn_of_other_order()
             yield batch
-        passes.use_up(start.epoch, decision)
+        passes.use_up(begun)
         passes.reached = passes.next
 
-    def _pass_in_worker(self, start: Cursor) -> Iterator[Any]:
-        self._passes.tell_trainer(start.epoch)
-        self._agreed_ranks()
+    def _pass_in_worker(self) -> Iterator[Any]:
+        self._refuse_other_data()
+        start = self._passes.begin_in_worker()
         deal = self._workers_deal()
         assert deal is not None
+        if deal.worker == 0:
+            self._warn_of_other_order()
         for batch, position in self._feeder.epoch(deal, start, resolve_device(self._device)):
             # It stays in this epoch even after its last batch, since other workers may have more.
-            self._passes.reached = Cursor(start.epoch, min(position, deal.rows))
+            self._passes.reached = start.epoch, min(position, deal.rows)
             yield batch
 
-    def _deal(self, ranks: Ranks, worker: int = 0, workers: int = 1) -> Deal:
+    def _deal(self, worker: int = 0, workers: int = 1) -> Deal:
         rows = len(self._sampling.selection)
         batch_size = min(self._batch_size, rows + 1)  # any larger one deals the same
-        return Deal(rows, batch_size, self._last_step, ranks.rank, ranks.world_size, worker, workers)
+        return Deal(rows, batch_size, self._last_step, *self._ranks(), worker, workers)
 
     def _workers_deal(self) -> Deal | None:
         worker = get_worker_info()
-        return self._deal(self._ranks(), worker.id, worker.num_workers) if worker else None
+        return self._deal(worker.id, worker.num_workers) if worker else None
 
     def _ranks(self) -> Ranks:
-        if self._given_ranks:
-            return self._given_ranks
-        return self._parents_ranks if self._parents_ranks and get_worker_info() else job_ranks()
+        return self._given_ranks or job_ranks()
 
-    def _compared_ranks(self) -> Ranks:
+    @property
+    def _shards_with_job(self) -> bool:
         ranks = self._ranks()
-        if ranks.world_size > 1 and ranks[:2] == job_ranks()[:2] and get_worker_info() is None:
-            return ranks._replace(conflict=compare_with_other_ranks(self._description))
-        return ranks
+        return ranks.world_size > 1 and ranks == job_ranks()
 
-    def _agreed_ranks(self) -> Ranks:
-        ranks = self._compared_ranks()
-        if ranks.conflict:
-            raise DatasetChanged(ranks.conflict)
-        return ranks
+    def _compare_data(self) -> None:
+        self._data_conflict = other_data(self._description) if self._shards_with_job else None
 
-    def _prepare_for_workers(self) -> None:
-        if get_worker_info() is None:
-            self._passes.prepare_for_workers()
-            self._parents_ranks = self._compared_ranks()
+    def _compare_order(self) -> None:
+        if self._shards_with_job:
+            self._order_conflict = other_order(self._description, self._sampling, self._batch_size)
+
+    def _refuse_other_data(self) -> None:
+        if self._data_conflict:
+            raise DatasetChanged(self._data_conflict)
+
+    def _warn_of_other_order(self) -> None:
+        if self._order_conflict:
+            warnings.warn(self._order_conflict, stacklevel=3)
+
+    def _prepare_copy(self) -> None:
+        if get_worker_info() is not None:
+            return
+        iterator = starting_iterator()
+        self._passes.prepare_copy(iterator, self._ranks().world_size)
+        if iterator is not None:  # a worker cannot reach the other ranks
+            self._compare_data()
+            self._compare_order()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._prepare_for_workers()
+        self._prepare_copy()
         return self.__dict__
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
-        _streams.add(self)
+        note_stream(self._description, self._sampling, self._batch_size)
+        _streams[id(self)] = self
 
 
 class _Sampler:
@@ -190,13 +209,18 @@ class _Sampler:
         self.set_epoch = stream.set_epoch
 
 
-_streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
+_streams: weakref.WeakValueDictionary[int, BatchStream] = weakref.WeakValueDictionary()  # the oldest first
 
 
-def _prepare_all_for_workers() -> None:
-    for stream in list(_streams):
-        stream._prepare_for_workers()
+def _before_fork() -> None:
+    for stream in list(_streams.values()):
+        stream._prepare_copy()
+
+
+def _after_fork_in_child() -> None:
+    for stream in list(_streams.values()):
+        stream._passes.forget_workers()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_prepare_all_for_workers)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
