@@ -18,6 +18,10 @@ from batchwell.client.transports.runs import Runs, Sampling
 from batchwell.protocol.steps import Cursor, Deal
 
 
+# What a forked child found in its feeders. Freeing a GPU's or a pinned tensor calls CUDA, which would abort it.
+_inherited: list[object] = []
+
+
 class _Spare(NamedTuple):
     """A feed that has run ahead into the next epoch, and the pass that it is good for."""
 
@@ -50,6 +54,7 @@ class Feeder:
     def epoch(self, deal: Deal, start: Cursor, device: torch.device) -> Iterator[tuple[Any, int]]:
         """Each batch from `start` to the epoch's end, with the position after it."""
         if self._process != os.getpid():
+            _inherited.append((self._spare, self._templates))
             self._start_afresh()
         if device not in self._templates:
             self._templates[device] = Template(self._fields, self._remote.description, device)
