@@ -1,0 +1,59 @@
+"""Run the benchmarks, each in a process of its own, and write their figures as JSON and as a chart."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.chart import draw
+from benchmarks.harness import machine, rounded, show
+
+PARTS = (
+    "same_host",
+    "augmentation",
+    "waiting",
+    "wire",
+    "long_link",
+    "memory",
+    "scale",
+    "loading",
+    "images",
+    "disk",
+    "soak",
+    "gpu",
+)
+
+_MEASURE = """
+import importlib, json, sys
+results = importlib.import_module("benchmarks." + sys.argv[1]).measure()
+print("\\n" + json.dumps(results))
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="the folder to write to")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if results.get("machine") != machine():  # figures from two machines must not mix
+        results = {"machine": machine()}
+    for part in arguments.parts or PARTS:
+        print(f"{part}...", flush=True)
+        output = subprocess.check_output([sys.executable, "-c", _MEASURE, part])
+        results[part] = rounded(json.loads(output.splitlines()[-1]))
+        show(results[part])
+        path.write_text(json.dumps(results, indent=2) + "\n")
+    if "same_host" in results:
+        draw(results, arguments.out / "chart.png")
+    print(f"The figures are in {path}.")
+
+
+if __name__ == "__main__":
+    main()
