@@ -46,21 +46,13 @@ def _named_sources(name: str, source: object, where: str) -> list[str]:
     """A dataset's `source` as the command line would give it."""
     if not name or "/" in name or "=" in name:
         raise InputError(f"{where}: a dataset's name cannot be empty, or hold '/' or '='.")
-    parts = source if isinstance(source, dict) else {"": source}
-    sources = []
-    for field_name, part in parts.items():
-        paths = part if isinstance(part, list) else [part]
-        if paths and all(isinstance(path, str) and path for path in paths):
-            sources += [f"{name}/{field_name}={path}" if field_name else f"{name}={path}" for path in paths]
-        else:
-            sources = []
-            break
-    if not sources:
+    paths = source if isinstance(source, dict) else {"": source}
+    if not paths or not all(isinstance(path, str) and path for path in paths.values()):
         raise InputError(
-            f"{where}: 'source' takes a path in quotes, a list of those, or a table like "
+            f"{where}: 'source' takes a path or a glob in quotes, or a table like "
             f'{{ x = "images.npy", y = "labels.npy" }}, not {source!r}.'
         )
-    return sources
+    return [f"{name}/{field}={path}" if field else f"{name}={path}" for field, path in paths.items()]
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -126,10 +118,10 @@ def _convert(option: Option, value: object, folder: Path, subject: str) -> objec
             expected = "true or false, without quotes"
         case _, "":
             raise InputError(f"{subject} is empty. Give it a value, or remove it.")
+        case _ if option in options.READING:  # ReadOptions checks these, and takes them as `serve()` does
+            return value
         case Kind.TEXT, str():
             return value
-        case Kind.TEXT, int() if option.name == "image_size":
-            return str(value)
         case Kind.PATH, str(text) if "\0" not in text:
             return folder / os.path.expanduser(text)
         case Kind.LIST, str():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,20 +43,17 @@ class Configuration:
     def recipes(self) -> list["Recipe"]:
         from batchwell.server.inputs import recipes_from_sources
 
-        sources = self.values.get("sources")
-        if not sources:
+        common = self._read_options()
+        overrides = {name: self._read_options(name) for name in self.file.datasets}
+        if not (sources := self.values.get("sources")):
             raise InputError(
                 "There is nothing to serve. Name a file or a folder of images, as in 'batchwell serve "
                 "train.h5', or list 'sources' in a --config file."
             )
-        common = self._read_options()
-        overrides = {name: self._read_options(name) for name in self.file.datasets}
-        from_file = "sources" not in self.variables | self.flags
-        with contextlib.chdir(self.file.path.parent) if from_file and self.file.path else contextlib.nullcontext():
+        with self._where_sources_start():
             names = [recipe.name for recipe in recipes_from_sources(sources, common)]
-            recipes = recipes_from_sources(
-                sources, common, {name: each for name, each in overrides.items() if name in names}
-            )
+            used = {name: each for name, each in overrides.items() if name in names}
+            recipes = recipes_from_sources(sources, common, used)
         for name in overrides:
             if name not in names and name not in self.file.sourced:
                 raise InputError(
@@ -64,23 +62,32 @@ class Configuration:
                 )
         return recipes
 
+    @contextlib.contextmanager
+    def _where_sources_start(self) -> Iterator[None]:
+        """Only the disk can tell which part of a SOURCE is its path, so the file's are read in its folder."""
+        if self.file.path is None or "sources" in self.variables | self.flags:
+            yield
+        else:
+            with _blamed_on(f"{self.file.path}: "), contextlib.chdir(self.file.path.parent):
+                yield
+
     def _read_options(self, dataset: str | None = None) -> "ReadOptions":
         from batchwell.server.inputs import ReadOptions
 
-        def parse(values: Values) -> ReadOptions:
-            return ReadOptions.parse(**{option.name: values.get(option.name) for option in options.READING})
-
         in_file = self.file.values | (self.file.datasets[dataset] if dataset is not None else {})
         table = "" if dataset is None else f", [datasets.{dataset}]"
-        for where, values in (
-            (f"{self.file.path}{table}", in_file),
-            ("A BATCHWELL_* variable", self.variables),
-        ):
-            try:
-                parse(values)
-            except InputError as error:  # which speaks of the flag
-                raise InputError(f"{where}: {str(error).removeprefix('--')}") from None
-        return parse(in_file | self.variables | self.flags)
+        chosen = {}
+        for option in options.READING:
+            for values, origin in (
+                (in_file, f"{self.file.path}{table}: {option.key}: "),
+                (self.variables, f"{option.variable}: "),
+                (self.flags, f"--{option.key}: "),
+            ):
+                if option.name in values:
+                    chosen[option.name] = values[option.name]
+                    with _blamed_on(origin, instead_of=f"--{option.key}: "):
+                        ReadOptions.parse(**{option.name: values[option.name]})
+        return ReadOptions.parse(**chosen)
 
     def _token(self) -> str | None:
         variable = os.environ.get("BATCHWELL_TOKEN", "").strip()
@@ -89,6 +96,14 @@ class Configuration:
         if not variable and (path := self.file.values.get("token_file")):
             return read_token(path)
         return variable or None
+
+
+@contextlib.contextmanager
+def _blamed_on(origin: str, instead_of: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(origin + str(error).removeprefix(instead_of)) from None
 
 
 def read_token(path: Path) -> str:
