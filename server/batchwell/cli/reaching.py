@@ -35,6 +35,7 @@ TlsKey = Annotated[str | None, _file("That certificate's private key.")]
 def endpoints(
     address: str | None, token_file: str | None, tls: bool, ca: str | None, cert: str | None, key: str | None
 ) -> list["Endpoint"]:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # our own message says why a handshake failed
     from batchwell.client.link.endpoint import Endpoint, parse_addresses
     from batchwell.client.link.tls import Tls
 

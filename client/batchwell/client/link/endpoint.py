@@ -180,8 +180,13 @@ class Endpoint:
             return "no answer in time"
         if "Connection refused" in details:
             return "connection refused"
+        if "Hostname Verification" in details:
+            return "its certificate is not for that host name. Use a name that the certificate lists"
+        if "CERTIFICATE_VERIFY_FAILED" in details:
+            reason = details.rpartition("CERTIFICATE_VERIFY_FAILED")[2].removesuffix(": OK")
+            return f"its certificate is not from the authority given, or has expired (verify failed{reason})"
         if "failed to connect" in details:
-            hint = "Does it use TLS, and with these certificates?" if self.tls else "If it uses TLS, pass tls=."
+            hint = "Does it use TLS, and with these certificates?" if self.tls else "If it uses TLS, pass tls= or --tls-ca."
             return f"{details.rpartition('last error: ')[2]} ({hint})"
         return details or code.name
 
