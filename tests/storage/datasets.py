@@ -106,11 +106,16 @@ def bytes_of(arrays):
     return {name: array.tobytes() for name, array in arrays.items()}
 
 
-def held(mark, pid="self"):
-    """A process's descriptors and mappings of the files whose names contain `mark`."""
+def holdings(mark):
+    """This process's descriptors and mappings of the files whose names contain `mark`, with their inodes."""
     found = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
+    for link in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):
-            found.append(("descriptor", os.readlink(link)))
-    found += [("mapping", line) for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
-    return [kind for kind, name in found if str(mark) in name]
+            if str(mark) in os.readlink(link):
+                found.append(("descriptor", link.stat().st_ino))
+    lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    return found + [("mapping", int(line.split()[4])) for line in lines if str(mark) in line]
+
+
+def held(mark):
+    return [kind for kind, _ in holdings(mark)]

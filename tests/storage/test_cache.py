@@ -39,7 +39,7 @@ class Source:
             return contents(dataset), " ".join(dataset.notes + dataset.warnings)
 
     def arrays(self):
-        return {path.stem: np.load(path) for path in (*self._list(), self.linked)}
+        return {path.stem: np.load(path) for path in self._files()}
 
     @property
     def truth(self):
@@ -52,9 +52,12 @@ class Source:
     def _list(self):
         return tuple(sorted(self.folder.iterdir()))
 
+    def _files(self):
+        return (*sorted(self.folder.glob("*.npy")), self.linked)
+
     def _plan(self):
         self.plans += 1
-        plan = plan_of(self.arrays(), files=(*self._list(), self.linked))
+        plan = plan_of(self.arrays(), files=self._files())
         return replace(plan, load=lambda sink: (plan.load(sink), self.while_loading()))
 
 
@@ -180,6 +183,19 @@ def test_a_source_that_changes_while_loading_is_refused(source, device):
     with pytest.raises(InputError, match="changed while it was loading"):
         source.start(device)
     assert source.entries == []
+
+
+def test_files_that_are_not_read_may_change_beside_the_sources(source):
+    source.cache = source.folder
+    source.while_loading = (source.folder / "server.log").touch
+    assert source.start()[0] == source.truth
+    assert "out of date" in source.start()[1]
+
+
+def test_a_cache_among_the_sources_does_not_outdate_itself(source):
+    source.cache = source.folder
+    source.start()
+    assert "Read from" in source.start()[1]
 
 
 def test_other_options_supersede_an_entry_and_spare_the_rest(source):

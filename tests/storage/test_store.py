@@ -21,6 +21,7 @@ from tests.storage.datasets import (
     contents,
     every_dtype,
     held,
+    holdings,
     mapped,
     plan_of,
     recipe_of,
@@ -40,11 +41,8 @@ def no_gpu(monkeypatch):
 @pytest.fixture
 def newly_held():
     """What this process has come to hold of shared memory since the test began."""
-    gc.collect()
-    before = held(MEMFD)
-    return lambda: [
-        kind for kind in ("descriptor", "mapping") for _ in range(held(MEMFD).count(kind) - before.count(kind))
-    ]
+    before = holdings(MEMFD)
+    return lambda: [kind for kind, inode in holdings(MEMFD) if (kind, inode) not in before]
 
 
 def failing(error):

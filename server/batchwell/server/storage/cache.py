@@ -7,6 +7,7 @@ partial file that can be locked was abandoned, and whoever waits for the lock fi
 import fcntl
 import functools
 import importlib.metadata
+import logging
 import os
 import re
 import time
@@ -23,6 +24,8 @@ from batchwell.server.storage import entry
 from batchwell.server.storage.disk import FileDraft, SegmentFile, make_folder, writing_in
 from batchwell.server.storage.entry import Provenance, Record, Unusable
 from batchwell.server.storage.stamps import stamp
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(?P<origin>[0-9a-f]{32})-[0-9a-f]{16}\.batchwell(?P<partial>\.partial)?")
 _POLL_SECONDS = 0.05
@@ -43,6 +46,13 @@ class Hit:
     file: SegmentFile
 
 
+@dataclass(frozen=True)
+class _Planned:
+    provenance: Provenance
+    files: tuple[Path, ...]  # those that are read; a log that grows beside them must not fail the load
+    stamp: str
+
+
 class Slot:
     """A recipe's place in a cache folder."""
 
@@ -54,16 +64,22 @@ class Slot:
         self._partial = self.path.with_suffix(".batchwell.partial")
         self.why_rebuilt: str | None = None
         self._damaged: os.stat_result | None = None
-        self._planned_from: Provenance | None = None
+        self._planned: _Planned | None = None
 
     def plan(self) -> Plan:
         """Plan the recipe, and note the state of its files for `commit`."""
-        listed = self._recipe.list_files()
+        listed = self._listed()
         files = stamp(listed)  # first, since planning already reads them
         plan = self._recipe.plan()
-        linked = sorted(str(each.absolute()) for each in set(plan.files) - set(listed))
-        self._planned_from = Provenance(_release(), self._origin, self._recipe.options, files, linked, stamp(linked))
+        linked = sorted(str(Path(path).absolute()) for path in set(map(os.fspath, plan.files)) - set(listed))
+        provenance = Provenance(_release(), self._origin, self._recipe.options, files, linked, stamp(linked))
+        self._planned = _Planned(provenance, plan.files, stamp(plan.files))
         return plan
+
+    def _listed(self) -> list[str]:
+        """A cache folder may lie inside a folder of sources."""
+        paths = map(os.fspath, self._recipe.list_files())
+        return [path for path in paths if not path.endswith((".batchwell", ".batchwell.partial"))]
 
     def look_up(self, opened: ExitStack) -> Hit | None:
         """The entry, if it is current. Its file stays open as long as `opened`."""
@@ -94,20 +110,19 @@ class Slot:
         self.why_rebuilt = "was damaged"
 
     def _is_current(self, then: Provenance) -> bool:
-        now = (self._origin, self._recipe.options, stamp(self._recipe.list_files()), stamp(then.linked))
+        now = (self._origin, self._recipe.options, stamp(self._listed()), stamp(then.linked))
         return now == (then.origin, then.options, then.files, then.linked_files)
 
     @contextmanager
     def claim(self, still_waiting: Callable[[], None]) -> Iterator[int]:
         """Become the entry's only writer, and get an empty file. Unless committed, that is removed."""
         make_folder(self.folder)
-        while True:
-            with writing_in(self.folder):
-                descriptor = _lock(self._partial, os.O_CREAT)
-            if descriptor is not None:
-                break
+        if (descriptor := self._try_claim()) is None:
+            logger.info("Waiting for the server that is writing %s", self._partial)
+        while descriptor is None:
             still_waiting()
             time.sleep(_POLL_SECONDS)
+            descriptor = self._try_claim()
         try:
             with writing_in(self.folder):
                 os.ftruncate(descriptor, 0)
@@ -115,11 +130,15 @@ class Slot:
         finally:
             _unlock(self._partial, descriptor)
 
+    def _try_claim(self) -> int | None:
+        with writing_in(self.folder):
+            return _lock(self._partial, os.O_CREAT)
+
     def commit(self, draft: FileDraft, record: Record) -> None:
-        assert self._planned_from is not None
-        if not self._is_current(self._planned_from):
+        assert self._planned is not None
+        if stamp(self._planned.files) != self._planned.stamp:
             raise changed_while_loading(self._recipe)
-        draft.write_from(memoryview(entry.encode(record, self._planned_from)), draft.size)
+        draft.write_from(memoryview(entry.encode(record, self._planned.provenance)), draft.size)
         with writing_in(self.folder):
             os.fsync(draft.descriptor)
             self._partial.rename(self.path)

@@ -59,9 +59,10 @@ class GpuDraft:
         return handles
 
     def close(self) -> None:
-        self._staging.clear()
-        for copy in self._copies:
-            copy.release()
+        """A reader's garbage may refer to this draft for long, so it keeps nothing, not even a context."""
+        del self._staging
+        while self._copies:
+            self._copies.pop().release()
 
 
 def try_sharing(gpu: Gpu) -> None:
@@ -102,9 +103,6 @@ class _Staging:
         else:
             yield pinned[:size]
             self._idle.append(pinned)  # copies from and to pinned memory have ended when they return
-
-    def clear(self) -> None:
-        self._idle.clear()
 
     def _take(self) -> Bytes | None:
         with self._lock:

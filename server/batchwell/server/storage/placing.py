@@ -122,5 +122,5 @@ def _count_gpus() -> int:
 def _try_sharing(gpu: Gpu) -> None:
     try:
         try_sharing(gpu)
-    except CudaError as error:
+    except (CudaError, ImportError) as error:  # the slim image has no torch
         raise CudaError(f"a trial of sharing memory on {gpu.label} failed: {error}") from error

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 
+import numpy as np
 import xxhash
 
 _SECOND = 10**9
@@ -13,19 +14,19 @@ _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
 
 def stamp(paths: Iterable[str | os.PathLike[str]]) -> str:
     """A hash that any later write to, or replacement of, one of these files alters."""
-    digest = xxhash.xxh3_128()
-    newest = 0
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError:
-            facts: tuple[int, ...] = ()
-        else:
-            # Unlike the modification time, the change time cannot be set back (cp -p, rsync, tar).
-            facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-            newest = max(newest, status.st_ctime_ns)
-        digest.update(os.fsencode(path) + f"\0{facts}\0".encode())
+    names = list(map(os.fspath, paths))
+    facts = np.array(list(map(_facts, names)), np.uint64).reshape(-1, 4)
+    newest = int(facts[:, 0].max(initial=0))
     tick = _FINE_TICK if newest % _SECOND else _COARSE_TICK
     if 0 < (left := newest + tick - time.time_ns()) <= 2 * tick:
         time.sleep(left / _SECOND)
-    return digest.hexdigest()
+    return xxhash.xxh3_128_hexdigest(os.fsencode("\0".join(names)) + facts.tobytes())
+
+
+def _facts(name: str) -> tuple[int, int, int, int]:
+    try:
+        status = os.stat(name)
+    except OSError:
+        return 0, 0, 0, 0
+    # Unlike the modification time, the change time cannot be set back (cp -p, rsync, tar).
+    return status.st_ctime_ns % 2**64, status.st_mtime_ns % 2**64, status.st_size, status.st_ino
