@@ -156,8 +156,10 @@ def blamed_on(path: Path | str) -> Iterator[None]:
         raise InputError(f"{error.filename or path}: this user may not read it.") from error
     except MemoryError as error:
         raise InputError(f"{path}: reading it takes more memory than there is.") from error
-    except ImportError:
-        raise
+    except ImportError as error:  # such as torch, in the slim image
+        raise InputError(
+            f"{path}: reading it needs a package that cannot be imported ({error}). Install it."
+        ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         raise InputError(
