@@ -16,6 +16,7 @@ x-trainer: &trainer
   image: batchwell
   pull_policy: never
   init: true
+  healthcheck: {disable: true}  # the image's is for a server
   entrypoint: [python, /opt/batchwell/share/trainer.py]
   environment:
     <<: *token

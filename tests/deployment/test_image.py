@@ -1,0 +1,49 @@
+"""What the image relies on, as far as it can be checked with no engine. docker/verify runs the image itself."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import BATCHWELL, ServerProcess, numbered
+
+DOCKER = Path(__file__).parents[2] / "docker"
+WITHOUT_TORCH = [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import batchwell.cli as c; c.main()"]
+
+
+@pytest.mark.parametrize(("linter", "file"), [("hadolint", "Dockerfile"), ("shellcheck", "verify")])
+def test_lint(linter, file):
+    if not shutil.which(linter):
+        pytest.skip(f"{linter} is not installed")
+    result = subprocess.run([linter, DOCKER / file], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_server_and_the_health_check_need_no_torch(tmp_path):
+    np.savez(tmp_path / "train.npz", **numbered(10))
+    with ServerProcess(tmp_path / "train.npz", command=WITHOUT_TORCH, env={"BATCHWELL_TOKEN": "a-token"}) as server:
+        env = {**os.environ, "BATCHWELL_LISTEN": server.address}
+        assert subprocess.run([*WITHOUT_TORCH, "status", "--health"], env=env).returncode == 0
+
+
+def test_a_file_that_needs_torch_says_so(tmp_path):
+    import torch
+
+    torch.save({"x": torch.zeros(4, 2)}, tmp_path / "train.pt")
+    result = subprocess.run([*WITHOUT_TORCH, "inspect", tmp_path / "train.pt"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "needs a package that cannot be imported (import of torch" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_sigterm_is_handled_before_the_server_listens(tmp_path):
+    """A container's first process would otherwise ignore it."""
+    os.mkfifo(token := tmp_path / "token")
+    with subprocess.Popen([*BATCHWELL, "serve", "train.npz", "--token-file", token]) as server, token.open("w"):
+        server.send_signal(signal.SIGTERM)  # it waits for its token now
+        assert server.wait(30) == 0
