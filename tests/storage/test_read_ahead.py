@@ -2,11 +2,12 @@ import ctypes
 import mmap
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from batchwell.protocol.segments import pages
+from batchwell.protocol.segments import host, pages
 from tests.storage.datasets import mapped, recipe_of, stored
 
 PAGE = mmap.PAGESIZE
@@ -59,3 +60,26 @@ def test_only_the_coming_rows_are_read(at_once, monkeypatch):
 
         segment.take("x", np.array([30]), np.empty((1, row_bytes), np.uint8))
         assert resident_pages(descriptor) == wanted | pages_under([30 * row_bytes], row_bytes)
+
+
+def test_reading_ahead_rests_while_the_disk_does():
+    usage = mock.Mock(ru_inblock=0, ru_majflt=0)
+    with (
+        stored([recipe_of({"x": np.arange(10)})], device="disk") as [dataset],
+        mock.patch.object(host, "resource", mock.Mock(getrusage=lambda _: usage)),
+        mock.patch.object(host, "time") as clock,
+        mock.patch.object(host, "prefetch") as prefetch,
+    ):
+        segment = mapped(dataset)
+
+        def reads_ahead_at(seconds):
+            clock.monotonic.return_value = seconds
+            prefetch.reset_mock()
+            segment.read_ahead(["x"], np.arange(3))
+            return prefetch.called
+
+        assert [reads_ahead_at(seconds) for seconds in (10, 10.1, 20)] == [True, True, False]
+        usage.ru_majflt += 1
+        assert reads_ahead_at(30)
+        usage.ru_inblock += 8
+        assert [reads_ahead_at(seconds) for seconds in (40, 50)] == [True, False]

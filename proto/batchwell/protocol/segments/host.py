@@ -1,6 +1,8 @@
 """A segment in host memory or in a file."""
 
 import mmap
+import resource
+import time
 from collections.abc import Sequence
 
 from batchwell.protocol.description import Location, Placement
@@ -8,13 +10,14 @@ from batchwell.protocol.schema import Schema
 from batchwell.protocol.segments import Bytes, Rows
 from batchwell.protocol.segments.pages import advise, map_bytes, prefetch
 
-__all__ = ["HostSegment", "map_bytes"]
+_QUIET_SECONDS = 0.5
 
 
 class HostSegment:
     def __init__(self, descriptor: int, schema: Schema, placement: Placement) -> None:
         memory = map_bytes(descriptor, placement.size)
         self._on_disk = placement.location is Location.DISK
+        self._disk = _DiskActivity()
         if self._on_disk:  # or each row that is not in memory would bring megabytes of its neighbours
             advise(memory.ctypes.data, memory.size, mmap.MADV_RANDOM)
         self._columns = {
@@ -30,7 +33,25 @@ class HostSegment:
             out[:] = column[rows, skip : skip + out.shape[1]]
 
     def read_ahead(self, names: Sequence[str], rows: Rows) -> None:
-        if self._on_disk:
+        if self._on_disk and self._disk.is_in_use():
             for name in names:
                 column = self._columns[name]
                 prefetch(column.ctypes.data + rows * column.shape[1], column.shape[1])
+
+
+class _DiskActivity:
+    """Reading ahead of small rows costs several times their gather, and is wasted once all are in memory.
+
+    mincore cannot tell: to a trainer that does not own the file, it says that every page is.
+    """
+
+    def __init__(self) -> None:
+        self._reads = -1
+        self._last_read = 0.0
+
+    def is_in_use(self) -> bool:
+        """Whether this process has lately read from a disk, ahead or by a fault."""
+        usage, now = resource.getrusage(resource.RUSAGE_SELF), time.monotonic()
+        if (reads := usage.ru_inblock + usage.ru_majflt) != self._reads:
+            self._last_read, self._reads = now, reads
+        return now - self._last_read < _QUIET_SECONDS

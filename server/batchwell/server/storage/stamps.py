@@ -1,6 +1,7 @@
 """Telling whether source files have changed, without reading them."""
 
 import os
+import stat
 import time
 from collections.abc import Iterable
 
@@ -28,5 +29,7 @@ def _facts(name: str) -> tuple[int, int, int, int]:
         status = os.stat(name)
     except OSError:
         return 0, 0, 0, 0
+    if stat.S_ISDIR(status.st_mode):  # only its name counts, as a class's; a hidden file moves its times
+        return 0, 0, 0, 1
     # Unlike the modification time, the change time cannot be set back (cp -p, rsync, tar).
     return status.st_ctime_ns % 2**64, status.st_mtime_ns % 2**64, status.st_size, status.st_ino
