@@ -97,6 +97,11 @@ def test_strings_and_records():
     assert (data.classes("y"), data["y"].tolist()) == (("", "a", "é"), [2, 0, 1])
 
 
+def test_documents_are_left_out_after_a_glance():
+    texts = np.array([f"{index} " + "word " * 3000 for index in range(100)], h5py.string_dtype())
+    assert "free text" in plan(write_hdf5("d.h5", {"x": counting(100), "text": texts})).left_out["text"]
+
+
 def test_links(here):
     (here / "in").mkdir()
     write_hdf5("in/other.h5", {"pad": counting(50), "g/x": counting(3) + 10})
@@ -126,14 +131,32 @@ def test_a_virtual_array_with_a_missing_source_is_not_served_as_zeros(here):
     assert "'part1.h5', which is missing" in refusal("d.h5")
 
 
+@pytest.mark.parametrize("user_block", [0, 512])
 @pytest.mark.parametrize("compression", [None, "gzip"])
-def test_unwritten_values_are_the_fill_and_warned_of(compression):
-    with h5py.File("d.h5", "w", userblock_size=512) as file:
+def test_unwritten_values_are_the_fill_and_warned_of(compression, user_block):
+    with h5py.File("d.h5", "w", userblock_size=user_block) as file:
         file.create_dataset("x", (4, 5000), "f4", chunks=(1, 5000), fillvalue=7, compression=compression)[1] = 1
         file.create_dataset("y", (4,), "i1")
     data = load("d.h5")
     assert (data["x"][:, -1].tolist(), data["y"].tolist()) == ([7, 1, 7, 7], [0] * 4)
     assert ["part of 'x'" in data.plan.warnings[0], "all of 'y'" in data.plan.warnings[1]] == [True, True]
+
+
+@pytest.mark.parametrize("user_block", [0, 512])
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_arrays_that_were_appended_to_in_turn_and_then_cut(libver, user_block):
+    x, y = counting(50, 3, 2), counting(50, dtype=">i2")
+    with h5py.File("d.h5", "w", libver=libver, userblock_size=user_block, rdcc_nbytes=0) as file:
+        file.create_dataset("x", (50, 3, 2), x.dtype, chunks=(4, 3, 2), maxshape=(None, 3, 2))
+        file.create_dataset("y", (50,), y.dtype, chunks=(3,), maxshape=(None,))
+        for start in (30, 0, 40, 10, 20):
+            for name, values in (("x", x), ("y", y)):
+                file[name][start : start + 10] = values[start : start + 10]
+        for dataset in file.values():
+            dataset.resize(41, axis=0)
+    data = load("d.h5")
+    same(data["x"], x[:41])
+    same(data["y"], y[:41])
 
 
 def test_a_chunk_that_skipped_its_filter():

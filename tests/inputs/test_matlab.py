@@ -26,18 +26,18 @@ def cells(*items):
     return column
 
 
-def write_packed_v5(path, shape, *parts):
+def element(kind, data):
+    return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+
+def write_packed_v5(path, shape, *parts, before=b""):
     """A variable `x` of class double, whose values are stored in narrower types, as MATLAB does."""
-
-    def element(kind, data):
-        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
-
     kinds = {"uint8": 2, "int32": 5, "float64": 9}
     body = element(6, struct.pack("<II", 6 | 0x800 * (len(parts) - 1), 0))
     body += element(5, np.int32(shape).tobytes()) + element(1, b"x")
     body += b"".join(element(kinds[part.dtype.name], part.tobytes()) for part in parts)
     with open(path, "wb") as file:
-        file.write(b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM" + element(14, body))
+        file.write(b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM" + before + element(14, body))
 
 
 @every_version
@@ -159,6 +159,15 @@ def test_objects_and_struct_arrays_in_v73_are_not_data():
     assert list(data) == ["x"]
     assert "table2array" in data.plan.left_out["t"]
     assert "array of structs" in data.plan.left_out["s"]
+
+
+def test_objects_and_struct_arrays_in_v5_are_not_data():
+    table = element(6, struct.pack("<II", 17, 0)) + b"".join(element(1, word) for word in (b"t", b"MCOS", b"table"))
+    write_packed_v5("d.mat", (2, 1), np.uint8([1, 2]), before=element(14, table + element(14, b"")))
+    data = load("d.mat")
+    assert list(data) == ["x"]
+    assert "table2array" in data.plan.left_out["t"]
+    assert "array of structs" in refusal(write_mat("s.mat", {"s": np.zeros(3, [("x", "f8")])}))
 
 
 def test_v5_is_planned_without_reading_values(monkeypatch):

@@ -58,6 +58,13 @@ def test_awkward_paths(here, path, name):
     assert (data.plan.name, list(data)) == ("pan", ["y"])
 
 
+def test_a_file_name_that_is_not_utf8_can_be_sent_to_trainers():
+    np.savez(os.fsdecode(b"caf\xe9.npz"), x=counting(3, 2), y=counting(2))
+    planned = plan(os.fsdecode(b"caf\xe9.npz"))
+    assert planned.name.encode().startswith(b"caf")
+    assert b"caf" in planned.left_out["y"].encode()
+
+
 def test_a_home_folder_after_a_name(here, monkeypatch):
     monkeypatch.setenv("HOME", str(here))
     np.save("a.npy", counting(3))

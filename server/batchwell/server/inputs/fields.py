@@ -14,6 +14,7 @@ from batchwell.server.inputs.layout import format_shape
 from batchwell.server.inputs.selection import groups_of, matches
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.readers.interface import Unservable
+from batchwell.server.readers.raw import as_text
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _with_usable_names(fields: list[Field], remarks: Remarks) -> list[Field]:
     renamed = []
     for field in fields:
         old = field.spec.name
-        levels = old.encode(errors="replace").decode().split("/")
+        levels = as_text(old).split("/")
         if "/".join(levels) != old or "" in levels or not names.isdisjoint(groups_of(old)):
             new = "_".join(filter(None, levels)) or "unnamed"
             while new in names or new in groups:

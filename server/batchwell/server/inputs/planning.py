@@ -11,6 +11,7 @@ from batchwell.server.inputs.loading import Load
 from batchwell.server.inputs.parts import Part, Table, nothing_to_serve, tabulate
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.plan import Plan, Sink
+from batchwell.server.readers.raw import as_text
 
 _MOST_REMARKS_FROM_FILES = 20
 _MOST_LEFT_OUT = 1000  # the reasons travel to every trainer, in one message
@@ -51,7 +52,7 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
         name,
         schema,
         load,
-        dict(left_out[:_MOST_LEFT_OUT]),
+        {as_text(array): as_text(why) for array, why in left_out[:_MOST_LEFT_OUT]},
         remarks.notes,
         remarks.warnings,
         tuple(path for path in dict.fromkeys(files) if path and not path.is_dir()),

@@ -1,5 +1,6 @@
-"""Reading a C-ordered array that lies in one stretch of a file or a stream."""
+"""Reading a C-ordered array that lies as plain bytes in a file or a stream."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -37,10 +38,28 @@ def read_file(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype[A
         def read_tile(region: Region) -> None:
             with filling(target, region, dtype) as values:
                 starts = _run_starts(region, shape) * dtype.itemsize + offset
-                for start, run in zip(starts.tolist(), bytes_of(values).reshape(len(starts), -1), strict=True):
+                for start, run in zip(starts.tolist(), _bytes_of(values).reshape(len(starts), -1), strict=True):
                     _read_exactly(file.fileno(), run.data, start)
 
         in_parallel(read_tile, tiles(shape, dtype.itemsize, target.order))
+
+
+def read_slabs(
+    path: Path, offsets: NDArray[np.int64], rows: int, shape: tuple[int, ...], dtype: np.dtype[Any], target: Target
+) -> None:
+    """Likewise, for an array that is stored as slabs of `rows` whole rows, each at its own offset."""
+    size = rows * math.prod(shape[1:]) * dtype.itemsize
+    with path.open("rb", buffering=0) as file:
+
+        def read_tile(region: Region) -> None:
+            starts = offsets[region[0].start // rows : -(-region[0].stop // rows)]
+            gaps = (np.flatnonzero(np.diff(starts) != size) + 1).tolist()
+            with filling(target, region, dtype) as values:
+                buffer = _bytes_of(values).data
+                for first, stop in itertools.pairwise([0, *gaps, len(starts)]):
+                    _read_exactly(file.fileno(), buffer[first * size : stop * size], int(starts[first]))
+
+        in_parallel(read_tile, tiles(shape, dtype.itemsize, chunk=(rows, *shape[1:])))
 
 
 def read_stream(
@@ -51,7 +70,7 @@ def read_stream(
         stream.read(offset)
         for region in tiles(shape, dtype.itemsize):
             with filling(target, region, dtype) as values:
-                _fill(stream, bytes_of(values).data)
+                _fill(stream, _bytes_of(values).data)
         if stream.read(1):
             raise ValueError("it holds more values than its header says")
 
@@ -68,7 +87,7 @@ def filling(target: Target, region: Region, dtype: np.dtype[Any]) -> Iterator[ND
             copy(block, values)
 
 
-def bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
+def _bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
     return values.reshape(-1).view(np.uint8)
 
 

@@ -54,13 +54,14 @@ def survey(
 
     def walk(group: h5py.Group, prefix: str, ancestors: list[Any]) -> None:
         nonlocal names_seen
+        names_seen += len(group)
+        if names_seen > _MOST_NAMES or len(ancestors) > _MOST_LEVELS:
+            raise InputError(
+                f"{path}: it has over {_MOST_NAMES:,} names, or groups over {_MOST_LEVELS} deep. "
+                "Save one array for each field, not one for each sample."
+            )
         for key in group:
-            name, names_seen = prefix + as_text(key), names_seen + 1
-            if names_seen > _MOST_NAMES or len(ancestors) > _MOST_LEVELS:
-                raise InputError(
-                    f"{path}: it has over {_MOST_NAMES:,} names, or groups over {_MOST_LEVELS} deep. "
-                    "Save one array for each field, not one for each sample."
-                )
+            name = prefix + as_text(key)
             try:
                 node = _follow(group, key)
                 if isinstance(node, h5py.Dataset):

@@ -1,7 +1,7 @@
 """Processes that decode HDF5 chunks beside this one, for filters that only run under h5py's lock.
 
 Each is a fresh interpreter that runs this file, so nothing is forked and no `__main__` is imported again.
-It is asked for a region on its standard input, and leaves the values in a buffer that both have mapped.
+It is asked for a region over a socket, and leaves the values in a buffer that both have mapped.
 """
 
 import functools
@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import queue
+import socket
 import subprocess
 import sys
 import threading
@@ -29,43 +30,45 @@ _PATIENCE_SECONDS = 0.05  # a shorter load is over before a helper has started
 
 class Helper:
     def __init__(self) -> None:
-        descriptor = os.memfd_create("batchwell-chunks")
-        try:
-            os.ftruncate(descriptor, _BUFFER_BYTES)
-            self._buffer = mmap.mmap(descriptor, _BUFFER_BYTES)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", __file__, str(descriptor)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[descriptor],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for its owner, whose end closes its input
-            )
-        finally:
-            os.close(descriptor)
+        environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path))), "OMP_NUM_THREADS": "1"}
+        with open(os.memfd_create("batchwell-chunks"), "r+b") as memory:
+            memory.truncate(_BUFFER_BYTES)
+            self._buffer = mmap.mmap(memory.fileno(), _BUFFER_BYTES)
+            self._line, theirs = socket.socketpair()
+            for end in (self._line, theirs):
+                end.setblocking(True)  # whatever default timeout the user has set
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", __file__, str(memory.fileno())],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,  # not for answers, since filters may print
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[memory.fileno()],
+                    env=os.environ | environment,
+                    start_new_session=True,  # Ctrl-C is for its owner, whose end closes the socket
+                )
 
     def answers(self) -> bool:
         """Wait for its next word: that it has started, or that the values are there."""
-        assert self._process.stdout
-        return self._process.stdout.read(1) == b"+"
+        with suppress(OSError):
+            return self._line.recv(1) == b"+"
+        return False
 
     def read(self, path: Path, name: str, region: tuple[slice, ...], dtype: Any) -> NDArray[Any] | None:
         """The values, until the next call. None if it failed: reading them here then gives the reason."""
-        assert self._process.stdin
         shape = [part.stop - part.start for part in region]
         if math.prod(shape) * dtype.itemsize > _BUFFER_BYTES:
             return None
         request = [str(path), name, [[part.start, part.stop] for part in region]]
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            self._process.stdin.flush()
+        with suppress(OSError):
+            self._line.sendall(json.dumps(request).encode() + b"\n", socket.MSG_NOSIGNAL)
         return np.ndarray(shape, dtype, self._buffer) if self.answers() else None
 
     def stop(self) -> None:
         self._process.kill()
-        with suppress(BrokenPipeError, ValueError), self._process:
-            pass
+        self._process.wait()
+        self._line.shutdown(socket.SHUT_RDWR)
+        self._line.close()
 
 
 class Helpers:
@@ -104,9 +107,8 @@ class Helpers:
         helper = Helper()
 
         def greet() -> None:
-            with suppress(ValueError):  # stopped meanwhile
-                if helper.answers():
-                    self._idle.put(helper)
+            if helper.answers():
+                self._idle.put(helper)
 
         greeter = threading.Thread(target=greet, name="batchwell-helper")
         greeter.start()
@@ -122,7 +124,7 @@ def _serve(descriptor: int) -> None:
         return h5py.File(path, "r", locking=False)[name]  # the owner holds the lock
 
     buffer = mmap.mmap(descriptor, _BUFFER_BYTES)
-    os.write(1, b"+")
+    os.write(0, b"+")
     for line in sys.stdin:
         path, name, bounds = json.loads(line)
         try:
@@ -130,9 +132,9 @@ def _serve(descriptor: int) -> None:
             values = np.ndarray([stop - start for start, stop in bounds], dataset.dtype, buffer)
             dataset.read_direct(values, tuple(slice(*pair) for pair in bounds))
         except Exception:
-            os.write(1, b"-")
+            os.write(0, b"-")
         else:
-            os.write(1, b"+")
+            os.write(0, b"+")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Reading one HDF5 array on every core. h5py holds one lock for all its calls, so the work avoids it.
 
-- An array in one stretch of its file is read straight from there.
-- Chunks that are plain, shuffled or gzipped are fetched by h5py, and decoded on threads.
+- An array in one stretch of its file, or in plain chunks of whole rows, is read straight from there.
+- Other chunks that are plain, shuffled or gzipped are fetched by h5py, and decoded on threads.
 - Everything else is read by h5py, and other filters also in helper processes.
 
 Every way reads whole chunks, so none is decompressed twice.
@@ -24,11 +24,12 @@ from batchwell.server.readers.interface import Target, Unservable
 from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.raw import Raw
 from batchwell.server.readers.sharing import Shared
-from batchwell.server.readers.tiles import TILE_BYTES, Region, grid, tiles, whole
+from batchwell.server.readers.tiles import TILE_BYTES, Region, copy, grid, tiles, whole
 
 _SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _LEAST_CHUNK_BYTES = 16 << 10  # below this, a turn of a Python loop costs more than the chunk
 _MOST_CHUNK_BYTES = 64 << 20  # larger ones are decoded one at a time, to spare memory
+_GUESSED_TEXT_BYTES = 1024  # a string of variable length may be a label or a document
 _COMPRESSED_TILE_BYTES = 4 << 20  # small, so that the cores finish together
 
 _HELPERS = Shared(hdf5_helpers.Helpers, hdf5_helpers.Helpers.stop)  # by all the arrays and shards being read
@@ -57,12 +58,15 @@ def _read(path: Path, name: str, target: Target) -> None:
 
         order = [axis for axis in target.order if axis < len(shape)]
         limit = min(TILE_BYTES, _COMPRESSED_TILE_BYTES) if filters else TILE_BYTES
-        regions = tiles(shape, dtype.itemsize, order, chunk=chunk, limit=limit)
+        item_bytes = dtype.itemsize + (_GUESSED_TEXT_BYTES if dtype.hasobject else 0)
+        regions = tiles(shape, item_bytes, order, chunk=chunk, limit=limit)
         if not (is_plain and chunk):
             in_parallel(partial(_read_by_h5py, dataset, target), regions)
         elif (chunk_bytes := math.prod(chunk) * dtype.itemsize) > _MOST_CHUNK_BYTES:
             for region in regions:
                 _read_directly(dataset, target, region)
+        elif not filters and (offsets := _row_chunk_offsets(dataset)) is not None:
+            flat.read_slabs(Path(dataset.file.filename), offsets, chunk[0], shape, dtype, target)
         elif chunk_bytes >= _LEAST_CHUNK_BYTES and filters in ([], [_GZIP], [_SHUFFLE], [_SHUFFLE, _GZIP]):
             in_parallel(partial(_read_chunks, dataset, filters, target), regions)
         else:
@@ -98,6 +102,23 @@ def _offset(dataset: h5py.Dataset) -> int | None:
     return dataset.id.get_offset() if is_written and not dataset.external else None
 
 
+def _row_chunk_offsets(dataset: h5py.Dataset) -> NDArray[np.int64] | None:
+    """Where each chunk starts, if all hold whole rows and all were written."""
+    rows, *sample = dataset.chunks
+    # Some HDF5 releases misreport chunks behind a user block, or where a later axis can grow.
+    if tuple(sample) != dataset.maxshape[1:] or dataset.maxshape[1:] != dataset.shape[1:]:
+        return None
+    if dataset.file.userblock_size or not hasattr(dataset.id, "chunk_iter"):
+        return None
+    offsets = np.zeros(-(-len(dataset) // rows), np.int64)
+
+    def note(chunk: Any) -> None:
+        offsets[chunk.chunk_offset[0] // rows] = chunk.byte_offset
+
+    dataset.id.chunk_iter(note)
+    return offsets if offsets.all() else None
+
+
 def _read_by_h5py(dataset: h5py.Dataset, target: Target, region: Region) -> None:
     target.put(region + whole(dataset.dtype.shape), dataset[region])
 
@@ -123,21 +144,16 @@ def _read_chunks(dataset: h5py.Dataset, filters: list[int], target: Target, regi
     with flat.filling(target, region, dtype) as block:
         for cell, place in zip(grid(region, chunk), grid(whole(block.shape), chunk), strict=True):
             part = block[place]
-            is_direct = not filters and part.shape == chunk and part.flags.c_contiguous
             try:
-                skipped, data = dataset.id.read_direct_chunk(
-                    tuple(axis.start for axis in cell), out=flat.bytes_of(part) if is_direct else None
-                )
+                skipped, data = dataset.id.read_direct_chunk(tuple(axis.start for axis in cell))
             except (OSError, RuntimeError):  # never written; or damaged, which h5py will now say
                 part[...] = dataset[cell]
-                continue
-            if is_direct and len(data) == size:
                 continue
             applied = [code for index, code in enumerate(filters) if not skipped >> index & 1]
             values = np.frombuffer(deflate.zlib_decompress(data, size) if _GZIP in applied else data, np.uint8)
             if _SHUFFLE in applied and dtype.itemsize > 1:
                 values = _unshuffle(values, dtype.itemsize)
-            part[...] = values.view(dtype).reshape(chunk)[whole(part.shape)]
+            copy(part, values.view(dtype).reshape(chunk)[whole(part.shape)])
 
 
 def _unshuffle(planes: NDArray[Any], itemsize: int) -> NDArray[Any]:

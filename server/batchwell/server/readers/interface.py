@@ -21,6 +21,7 @@ from batchwell.protocol.errors import InputError
 from batchwell.server.readers.tiles import Region, copy
 
 MOST_CLASSES = 65_536  # text with more distinct values is left out
+MOST_CLASS_BYTES = 1 << 20  # likewise, since the names travel to every trainer in one message
 LONE_ARRAY = "data"  # the name of an array that its file does not name
 
 

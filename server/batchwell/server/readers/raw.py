@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DTYPES, DType
-from batchwell.server.readers.interface import LONE_ARRAY, MOST_CLASSES, Array, Contents, Target
+from batchwell.server.readers.interface import LONE_ARRAY, MOST_CLASS_BYTES, MOST_CLASSES, Array, Contents, Target
 from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import Region, shape_of, whole
 
@@ -157,7 +157,7 @@ def _text(name: str, shape: tuple[int, ...], raw: Raw, pick: Decode) -> _Leaf:
         def collect(_: Region, values: NDArray[Any]) -> None:
             with lock:
                 found.update(pick(values).ravel().tolist())
-                if len(found) > MOST_CLASSES:
+                if len(found) > MOST_CLASSES or sum(map(len, found)) > MOST_CLASS_BYTES:
                     raise _EnoughSeen
 
         with suppress(_EnoughSeen):

@@ -70,16 +70,27 @@ def grid(region: Region, cell: Sequence[int]) -> Iterator[Region]:
 
 def copy(out: NDArray[Any], values: NDArray[Any]) -> None:
     """`out[...] = values`, in pieces that fit the processor's cache where the two layouts differ."""
-    if values.nbytes > _CACHE_BYTES and values.shape == out.shape:
-        axes = memory_order(values)
+    if values.shape != out.shape:  # broadcasting would fill the block with the wrong values
+        raise ValueError(f"it gave {values.shape} values where {out.shape} were expected")
+    if _has_short_runs(values) and _has_short_runs(out) and values.dtype == out.dtype:
+        # NumPy's inner loop is over the last axis, so make each run one element.
+        run = np.dtype((np.void, values.shape[-1] * values.itemsize))
+        values, out = values.view(run)[..., 0], out.view(run)[..., 0]
+    if values.nbytes > _CACHE_BYTES:
+        axes = _memory_order(values)
         values, out = values.transpose(axes), out.transpose(axes)
-        if (order := memory_order(out)) != tuple(range(out.ndim)):
+        if (order := _memory_order(out)) != tuple(range(out.ndim)):
             for region in tiles(values.shape, values.itemsize, order, limit=_CACHE_BYTES):
                 out[region] = values[region]
             return
     out[...] = values
 
 
-def memory_order(values: NDArray[Any]) -> tuple[int, ...]:
+def _has_short_runs(values: NDArray[Any]) -> bool:
+    is_plain = values.ndim > 1 and values.dtype.kind in "biufc"
+    return is_plain and values.strides[-1] == values.itemsize and 0 < values.shape[-1] * values.itemsize <= 64
+
+
+def _memory_order(values: NDArray[Any]) -> tuple[int, ...]:
     """The axes from slowest to fastest."""
     return tuple(np.argsort([-abs(stride) for stride in values.strides], kind="stable").tolist())
