@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support import BATCHWELL, ServerProcess, numbered
@@ -41,9 +41,13 @@ def test_a_file_that_needs_torch_says_so(tmp_path):
     assert "Traceback" not in result.stderr
 
 
-def test_sigterm_is_handled_before_the_server_listens(tmp_path):
-    """A container's first process would otherwise ignore it."""
+def test_a_containers_first_process_obeys_sigterm_before_it_listens(tmp_path):
+    as_first_process = ["unshare", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*as_first_process, "true"]).returncode:
+        pytest.skip("making a PID namespace takes unshare and root")
     os.mkfifo(token := tmp_path / "token")
-    with subprocess.Popen([*BATCHWELL, "serve", "train.npz", "--token-file", token]) as server, token.open("w"):
-        server.send_signal(signal.SIGTERM)  # it waits for its token now
-        assert server.wait(30) == 0
+    command = [*as_first_process, *BATCHWELL, "serve", "train.npz", "--token-file", token]
+    with psutil.Popen(command) as unshare, token.open("w"):
+        (server,) = unshare.children()
+        server.terminate()  # it waits for its token now
+        assert unshare.wait(30) == 0

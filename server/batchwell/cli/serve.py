@@ -1,5 +1,6 @@
 """`batchwell serve`."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ def serve(**flags: Any) -> None:
 
     Each option is also a variable and a TOML key: --cache-dir, BATCHWELL_CACHE_DIR, cache-dir.
     """
-    # Until the server sets its own: a container's first process ignores a signal that has no handler.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if os.getpid() == 1:  # a container's first process would ignore SIGTERM until the server sets its handler
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Before the file is read, so that its faults are reported in the right format too.
     logs.configure(flags["log_format"] or options.variable(options.LOG_FORMAT) or "plain")
     configuration = Configuration.gather(flags)
