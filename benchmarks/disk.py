@@ -27,8 +27,9 @@ SAMPLE = (3, 128, 128)
 ROWS = -(-4 * LIMIT // int(np.prod(SAMPLE)))
 DISTINCT = 101  # samples, each compressed once, so that making the file takes seconds
 BATCH = 64
-BASELINE_SECONDS = 4
-JPEGS, JPEG_SIDE = 50_000, 64
+BASELINE_SECONDS = 3
+JPEGS, SERVED_SIDE = 50_000, 64
+JPEG_SIDES = (64, 256)  # the smaller they are, the less a restart saves
 TRIALS = 3
 
 
@@ -36,8 +37,10 @@ def measure() -> dict:
     # Not /tmp, which may be memory.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         results = {"larger_than_memory": larger_than_memory(Path(folder))}
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        return results | {"restart": restart(Path(folder))}
+    for side in JPEG_SIDES:
+        with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+            results[f"restart_{side}x{side}"] = restart(Path(folder), side)
+    return results
 
 
 def larger_than_memory(folder: Path) -> dict:
@@ -76,17 +79,24 @@ def larger_than_memory(folder: Path) -> dict:
     }
 
 
-def restart(folder: Path) -> dict:
+def restart(folder: Path, side: int) -> dict:
     """Seconds from the command to its ready line, with an empty cache and with a current one."""
-    write_jpegs(folder / "images")
+    write_jpegs(folder / "images", side)
+    options = ["--device", "cpu", "--image-size", f"{SERVED_SIDE}x{SERVED_SIDE}"]
     seconds: dict[str, list[float]] = {"first": [], "again": []}
     for trial in range(TRIALS):
         for measured in seconds.values():
             start = time.perf_counter()
-            with server([], folder / "images", "--device", "cpu", "--cache-dir", folder / f"cache{trial}"):
+            with server([], folder / "images", *options, "--cache-dir", folder / f"cache{trial}"):
                 measured.append(time.perf_counter() - start)
     first, again = map(statistics.median, seconds.values())
-    return {"jpegs": JPEGS, "side": JPEG_SIDE, "first_seconds": first, "restart_seconds": again, "ratio": first / again}
+    return {
+        "jpegs": JPEGS,
+        "served_side": SERVED_SIDE,
+        "first_seconds": first,
+        "restart_seconds": again,
+        "ratio": first / again,
+    }
 
 
 def pictures(shape: tuple[int, int, int]) -> np.ndarray:
@@ -108,11 +118,11 @@ def write_hdf5(path: Path) -> None:
             x.id.write_direct_chunk((row, 0, 0, 0), chunks[row % DISTINCT])
 
 
-def write_jpegs(folder: Path) -> None:
+def write_jpegs(folder: Path, side: int) -> None:
     from PIL import Image
 
     encoded = []
-    for pixels in pictures((JPEG_SIDE, JPEG_SIDE, 3)):
+    for pixels in pictures((side, side, 3)):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
         encoded.append(file.getvalue())
     for label in range(10):
@@ -123,7 +133,7 @@ def write_jpegs(folder: Path) -> None:
 
 @contextmanager
 def memory_limit(name: str) -> Iterator[list[str]]:
-    """The words that put a command in a new control group under ours. None, where that is not allowed."""
+    """The words that put a command in a new control group under ours; no words, where that is not allowed."""
     for parent, kind in list(memory_cgroups())[:1]:
         group = parent / f"benchmark-{name}-{os.getpid()}"
         try:
