@@ -212,6 +212,8 @@ def test_a_file_saved_on_windows(asked, project, encoding):
         ('insecure = "false"', "true or false"),
         ('cache-dir = ""', "is empty"),
         ('cache-dir = "a"\ncache_dir = "b"', "set twice"),
+        ('device =\xa0"cpu"', "unusual space"),
+        ('```toml\ndevice = "cpu"\n```', "Remove the ```"),
         ("device = cpu", "Text needs quotes"),
         ("device = \u201ccpu\u201d", "curly quotes"),
         ('label-from-name = "(\\d)"', "single quotes"),

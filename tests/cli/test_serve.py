@@ -30,7 +30,7 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(sources):
-    with ServerProcess(*sources, "--device", "cpu", env={"COLUMNS": "20"}) as server:
+    with ServerProcess(*sources, "--device", "cpu", env={"COLUMNS": "20", "PYTHONIOENCODING": "ascii"}) as server:
         yield server
 
 

@@ -111,6 +111,7 @@ def test_doubtful_layouts_get_warnings(tmp_path):
     warnings = " ".join(plan(tmp_path).warnings)
     assert f"'train={tmp_path}/train'" in warnings
     assert "1 image (cover.png) left out" in warnings
+    assert "Every label is 0" in plan(tmp_path / "test").warnings[0]
     (tmp_path / "test/ant").mkdir()
     test = plan(tmp_path / "test")
     assert test.schema.by_name["label"].classes == ("ant", "cat")

@@ -1,5 +1,6 @@
 """The `batchwell` command. A subcommand is one module, which imports what is heavy only when it runs."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -42,6 +43,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks must not stop a server
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="batchwell")
     except (BatchwellError, OSError) as error:

@@ -82,6 +82,10 @@ def _syntax_hint(text: str, message: str) -> str:
     line = text.split("\n")[int(found[1]) - 1] if found else ""
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return " That line has curly quotes: type straight ones."
+    if re.search("[\xa0\u200b\u3000]", line):
+        return " That line has an unusual space, as copying from a web page leaves: type a plain one."
+    if line.startswith("```"):
+        return " Remove the ``` lines around it."
     if "\\" in line:
         return " Put text with backslashes in single quotes."
     if "Invalid value" in message:

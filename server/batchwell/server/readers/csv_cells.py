@@ -89,7 +89,7 @@ def _plain(cells: pa.Array, type: str) -> pa.Array | None:
     except pa.ArrowInvalid:
         return None
     # Arrow takes 0x1F for an integer, which a column of floats would then refuse.
-    return None if type == "int64" and b"x" in cells.buffers()[2].to_pybytes().lower() else numbers
+    return None if type == "int64" and b"x" in bytes(cells.buffers()[2] or b"").lower() else numbers
 
 
 def _tidy(cells: pa.Array, missing: Collection[str]) -> pa.Array:

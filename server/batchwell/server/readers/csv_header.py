@@ -78,6 +78,8 @@ def find_header(rows: Sequence[Row], width: int) -> Found:
     row, below = rows[first], [each for each in whole if each.line > rows[first].line]
     if len(row.cells) != width:  # names that do not fit, or else a ragged row, which reading reports
         return Found(row, first + 1) if all(map(_is_word, row.filled)) else Found(None, first)
+    if _heads_an_index(row, below):
+        return Found(row, first + 1)
     if not any(is_number(cell) for cell in row.cells) and not numeric:
         if _recurs(row, below):
             return Found(None, first)
@@ -110,6 +112,14 @@ def _is_units(row: Row, numeric: Sequence[int]) -> bool:
     return words > 1 and not any(map(is_amount, row.cells))
 
 
+def _heads_an_index(row: Row, below: Sequence[Row]) -> bool:
+    """pandas leaves a blank over its row numbers, and names the other columns or counts them from 0."""
+    blank, *names = row.cells
+    index = [each.cells[0] for each in below]
+    are_names = all(map(_is_word, names)) or names == [str(number) for number in range(len(names))]
+    return not blank and are_names and all(map(str.isdecimal, index)) and len(set(index)) == len(index) > 0
+
+
 def _recurs(row: Row, below: Sequence[Row]) -> bool:
     """Where all is text, a name is not found again in its column, and a class is."""
     others = [each for each in below if each.cells != row.cells] if len(row.cells) > 1 else below
@@ -132,7 +142,7 @@ def _judge_numbers(row: Row, below: Sequence[Row], first: int) -> Found:
     rows_below = [[each.cells[index] for index in places] for each in below]
     if not any(_are_rising_integers(cells, 1800 if are_years else 0) for cells in rows_below):
         has_fractions = any(is_number(cell) and not cell.lstrip("-").isdigit() for cell in rows_below[0])
-        if has_fractions or are_years or len(numbers) >= 4 or not row.cells[0]:
+        if has_fractions or are_years or len(numbers) >= 4:
             return Found(row, first + 1, _taken_as_names(row))
     doubt = (
         f"Line {row.line} ({_start(row)}) is served as data. If it holds the columns' names, delete it, "

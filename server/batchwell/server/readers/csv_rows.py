@@ -29,8 +29,6 @@ def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bo
     separator, width = layout.separator, len(layout.names)
     if separator == SPACES:
         text = "\n".join(" ".join(line.split()) for line in text.split("\n"))
-    if text.count('"') % 2:
-        _check_quotes(path, separator, first_line, text)
     original = text = "\n" + text
     # In a single column, "" is how a missing value is written.
     filler = " \t\0\xa0" + (separator + '"' if width > 1 else "")
@@ -67,7 +65,10 @@ def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bo
     except pa.ArrowInvalid:
         if not misfits:
             raise
+        _check_quotes(path, separator, first_line, original)
         raise _wrong_width(path, misfits[0], first_line, original) from None
+    if '"' in text and (table.num_rows < text.count("\n") - 1 or text.count('"') % 2):
+        _check_quotes(path, separator, first_line, original)
     return Cells([column.combine_chunks() for column in table.columns], empty_rows, warnings)
 
 
@@ -77,15 +78,20 @@ def _is_comment(line: str) -> bool:
 
 def _check_quotes(path: Path, separator: str, first_line: int, text: str) -> None:
     """A quote inside a cell is harmless, but one that opens a cell and never closes swallows the rows below."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, strict=True), 0
-    try:
-        for _ in reader:
-            line = reader.line_num
-    except csv.Error:
-        raise InputError(
-            f"{path}, line {first_line + line:,}: a quote opens a cell and is not closed at its end. "
-            'Close it, and write a quote inside a cell as "".'
-        ) from None
+    reader = csv.reader(io.StringIO(text.removeprefix("\n")), delimiter=separator, strict=True)
+    while True:
+        line = reader.line_num
+        try:
+            if next(reader, None) is None:
+                return
+        except csv.Error as error:
+            if "field limit" in str(error) and text.count('"') % 2 == 0:
+                return  # a cell too long for this check, and no sign of a fault
+            if reader.line_num > line + 1 or "end of data" in str(error):
+                raise InputError(
+                    f"{path}, line {first_line + line:,}: a quote opens a cell and is not closed at its end. "
+                    'Close it, and write a quote inside a cell as "".'
+                ) from None
 
 
 def _wrong_width(path: Path, row: pyarrow.csv.InvalidRow, first_line: int, text: str) -> InputError:

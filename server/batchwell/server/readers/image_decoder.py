@@ -7,6 +7,7 @@ nothing of Batchwell, and only the parts of Pillow that its files need.
 import importlib
 import io
 import json
+import mmap
 import os
 import re
 import sys
@@ -83,8 +84,8 @@ def read_header(path: str) -> Header:
         return Header(_kind(image), height, width, file.read(length))
 
 
-def decode(path: str, wanted: Pixels, remarks: set[str]) -> bytes:
-    """The image's pixels. `remarks` gains a word for each way in which they differ from the file's."""
+def decode(path: str, wanted: Pixels, remarks: set[str]) -> list[bytes]:
+    """The image's channels. `remarks` gains a word for each way in which they differ from the file's."""
     with open(path, "rb", buffering=0) as file:
         source = _open(io.BytesIO(file.readall()))
     if source.tile and ";16" in str(source.tile[0][3]) and _kind(source) in ("rgb", "rgba"):
@@ -104,10 +105,10 @@ def decode(path: str, wanted: Pixels, remarks: set[str]) -> bytes:
             raise WrongSize(f"{image.height}x{image.width}")
         image = _cover(image, wanted)
     if wanted.kind == "grey16":
-        return image.convert("I;16").tobytes()
+        return [image.convert("I;16").tobytes()]
     if wanted.kind in ("rgb", "rgba"):
-        return b"".join([image.tobytes("raw", band) for band in image.mode])
-    return image.tobytes()
+        return [image.tobytes("raw", band) for band in image.mode]
+    return [image.tobytes()]
 
 
 def explain(error: Exception) -> str:
@@ -198,39 +199,37 @@ def _cover(image: Image.Image, wanted: Pixels) -> Image.Image:
     return image.resize((wanted.width, wanted.height), resample, box)
 
 
-def _work() -> None:
-    """Answer each line of standard input with a line of JSON, followed by the pixels."""
+def _work(shared: mmap.mmap) -> None:
+    """For each line of standard input, decode its files into `shared` and answer with a line."""
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2  # Pillow refuses at twice its setting
-    answers = os.fdopen(os.dup(1), "wb")
+    answers = os.fdopen(os.dup(1), "w")
     for descriptor in (1, 2):  # the C libraries print their complaints
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    for line in sys.stdin.buffer:
-        wanted, paths = json.loads(line)
-        pixels: list[bytes] = []
+    for line in sys.stdin:
+        fields, paths = json.loads(line)
+        wanted = fields and Pixels(*fields)
         failures: list[tuple[str, str, str]] = []
         counts: dict[str, int] = {}
+        shared.seek(0)
         for path in paths:
             remarks: set[str] = set()
             try:
-                if wanted:
-                    pixels.append(decode(path, Pixels(*wanted), remarks))
-                else:
-                    _verify(path)
+                for channel in decode(path, wanted, remarks) if wanted else _verify(path):
+                    shared.write(channel)
             except Exception as error:  # Pillow's decoders raise many types
                 failures.append((path, type(error).__name__, explain(error)))
             for remark in remarks:
                 counts[remark] = counts.get(remark, 0) + 1
-        answers.write(json.dumps([sum(map(len, pixels)), failures, counts]).encode() + b"\n")
-        answers.write(b"".join(pixels))
-        answers.flush()
+        print(json.dumps([shared.tell(), failures, counts]), file=answers, flush=True)
 
 
-def _verify(path: str) -> None:
+def _verify(path: str) -> list[bytes]:
     with open(path, "rb") as file:
         image = _open(file)
         image.draft(None, (1, 1))
         image.load()
+    return []
 
 
 if __name__ == "__main__":
-    _work()
+    _work(mmap.mmap(int(sys.argv[1]), 0))

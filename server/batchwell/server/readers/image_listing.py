@@ -56,6 +56,8 @@ def list_images(folder: Path, label_from_name: str | None) -> Listing:
         listing.labels = [code for code, images in enumerate(by_class.values()) for _ in images]
         if loose:
             listing.warnings.append(f"{_some(loose, 'image')} left out: not in the folder of any class.")
+        if len(by_class) == 1:
+            listing.warnings.append(f"Every label is 0, since {folder} has only one subfolder of images.")
         if empty := [name for name, images in by_class.items() if not images]:
             listing.warnings.append(f"{_some(empty, 'class folder')} with no images, but with a code.")
     if splits := [name for name in by_class if _SPLIT_NAME.fullmatch(name)]:

@@ -1,7 +1,7 @@
 """A folder of images: the fields `image` and, where there are labels, `label`."""
 
-import contextlib
 import itertools
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -111,13 +111,24 @@ def _novel_headers(paths: Sequence[str]) -> Iterator[Header]:
     prefixes: tuple[bytes, ...] = ()
     longest = 0
     for path in paths:
-        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-            if file.read(longest).startswith(prefixes):
-                continue
+        if prefixes and _head(path, longest).startswith(prefixes):
+            continue
         yield (header := _header(path))
         if header.prefix:
             prefixes = (header.prefix, *prefixes[: _MOST_PREFIXES - 1])
             longest = max(map(len, prefixes))
+
+
+def _head(path: str, length: int) -> bytes:
+    """Through bare descriptors, which take half the time of file objects."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, length)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
 
 
 def _header(path: str) -> Header:
@@ -136,7 +147,9 @@ def _read_images(listing: Listing, pixels: Pixels, array: Array, target: Target)
             if kind == WrongSize.__name__:
                 raise _mixed_sizes(path, cause, listing.paths[0], pixels)
             raise InputError(f"{path}: {cause}.") if kind == Unsuitable.__name__ else _undecodable(path, cause)
-        values = np.frombuffer(done.pixels, array.dtype.carrier).reshape(-1, *array.shape[1:])
+        values = np.frombuffer(done.pixels, array.dtype.carrier).reshape(
+            done.rows.stop - done.rows.start, *array.shape[1:]
+        )
         target.put((done.rows, *whole(array.shape[1:])), values)
         with lock:
             remarks.update(done.remarks)
