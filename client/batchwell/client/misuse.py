@@ -49,6 +49,18 @@ def refuse_skipping() -> None:
     raise BatchwellError(f"Accelerate's skip_first_batches takes a DataLoader, and not a Batchwell stream. {fix}")
 
 
+def resumed_lightnings_epoch() -> int | None:
+    """The epoch that Lightning is in, if it is telling its training samplers one after resuming from a checkpoint.
+
+    It may first run the empty remainder of the checkpoint's epoch, so a loaded state that lies elsewhere is no
+    mistake. With `max_steps`, the number that it gives samplers is one too high from then on.
+    """
+    if not _caller("utilities.data", "_set_sampler_epoch"):
+        return None
+    trainer = getattr(_calling_object("loops.fit_loop", "_FitLoop.on_advance_start"), "trainer", None)
+    return getattr(trainer, "current_epoch", None) if getattr(trainer, "ckpt_path", None) else None
+
+
 def check_pass(stream: object, deal: Deal, start: Cursor) -> None:
     """Call as a pass starts, in the trainer or in a worker."""
     refuse_second_sharding(Ranks(deal.rank, deal.world_size))  # again, for a wrapper that hides `set_epoch`

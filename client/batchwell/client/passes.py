@@ -83,11 +83,12 @@ class Passes:
         ledger = self._ledger if get_spawning_popen() else None  # an ordinary copy goes its own way
         return {**self.__dict__, "_crews": [], "_ledger": ledger, "_fetcher": None}
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, *, quietly: bool = False) -> None:
         self.catch_up()
         if self.is_loaded and self.next.epoch == epoch:
             return
-        if self.is_loaded and self.next != (0, 0):
+        # A loop that knows the length stops at the last batch, which looks like a peek if only that one was left.
+        if self.is_loaded and self.next != (0, 0) and self.reached != (epoch, 0) and not quietly:
             warnings.warn(
                 f"set_epoch({epoch}) discards the loaded state, which goes on at row {self.next.position:,} of epoch "
                 f"{self.next.epoch}. To resume there, start your loop at epoch {self.next.epoch}.",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchwell.client import state
+from batchwell.client import misuse, state
 from batchwell.client.arguments import checked_integer
 from batchwell.client.devices import DeviceArgument, resolve_device
 from batchwell.client.feeder import Feeder
@@ -84,6 +84,7 @@ class BatchStream(IterableDataset[Any]):
     @property
     def sampler(self) -> "_Sampler":
         """For code that calls `loader.sampler.set_epoch`."""
+        misuse.refuse_skipping()
         return _Sampler(self)
 
     @property
@@ -102,7 +103,11 @@ class BatchStream(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A loaded position inside it is kept."""
-        self._passes.set_epoch(checked_integer("epoch", epoch, 0, 2**62))
+        misuse.refuse_second_sharding(self._ranks())
+        if (lightnings := misuse.resumed_lightnings_epoch()) is not None:
+            self._passes.set_epoch(lightnings, quietly=True)
+        else:
+            self._passes.set_epoch(checked_integer("epoch", epoch, 0, 2**62))
 
     def state_dict(self) -> dict[str, Any]:
         """Plain JSON values, from which a stream goes on after the last batch that this one handed over."""
@@ -127,6 +132,7 @@ class BatchStream(IterableDataset[Any]):
         self._refuse_other_data()
         passes, deal = self._passes, self._deal()
         begun = passes.begin(deal.world_size)
+        misuse.check_pass(self, deal, begun.start)
         epoch, free_batches = begun.start.epoch, begun.free_batches
         batches = self._feeder.epoch(deal, begun.start, resolve_device(self._device))
         for taken, (batch, position) in enumerate(batches):
@@ -146,6 +152,7 @@ class BatchStream(IterableDataset[Any]):
         start = self._passes.begin_in_worker()
         deal = self._workers_deal()
         assert deal is not None
+        misuse.check_pass(self, deal, start)
         if deal.worker == 0:
             self._warn_of_other_order()
         for batch, position in self._feeder.epoch(deal, start, resolve_device(self._device)):
