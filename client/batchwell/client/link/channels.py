@@ -1,20 +1,26 @@
 """This process's gRPC channels, kept safe across `fork`.
 
 A call that is open across a fork crashes or hangs the child, and any DataLoader in a trainer forks. So every call
-is short and passes a gate; a fork shuts the gate, waits for the calls inside and closes the channels.
+is short and passes a gate; a fork shuts the gate, waits for the calls inside and closes the channels. gRPC then
+shuts down in the background, holding locks that a child would wait on for ever, so the fork waits for that too.
 """
 
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import grpc
 
 from batchwell.client.link.tls import Tls
 
 _PROXY_VARIABLE = "BATCHWELL_USE_PROXY"
+_GRPC_THREADS = (b"grpc_", b"event_engine", b"lifeguard", b"timer_manager")
+_SHUTDOWN_SECONDS = 2.0
+_SHARED_SHUTDOWN_SECONDS = 0.1  # gRPC never shuts down while another library uses it
 _OPTIONS = (
     ("SingleThreadedUnaryStream", 1),  # no helper thread that outlives a call
     ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
@@ -46,6 +52,8 @@ class _Gate:
         self.calls = 0
         self.forks = 0
         self.refusing = False
+        self.has_used_grpc = False  # since the last fork
+        self.shutdown_seconds = _SHUTDOWN_SECONDS
 
     def close_channels(self) -> None:
         while self.channels:
@@ -64,6 +72,7 @@ def calling(address: str, tls: Tls | None) -> Iterator[grpc.Channel]:
         if gate.refusing:
             raise Interrupted("this process is ending")
         shared = gate.channels.get(key) or gate.channels.setdefault(key, _Shared(_open(address, tls)))
+        gate.has_used_grpc = True
         shared.calls += 1
         gate.calls += 1
     is_broken = False
@@ -108,6 +117,21 @@ def _before_fork() -> None:
     _gate.forks += 1
     _gate.changed.wait_for(lambda: not _gate.calls)
     _gate.close_channels()
+    if _gate.has_used_grpc:
+        _gate.has_used_grpc = False
+        deadline = time.monotonic() + _gate.shutdown_seconds
+        while (is_running := _grpc_has_threads()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        _gate.shutdown_seconds = _SHARED_SHUTDOWN_SECONDS if is_running else _SHUTDOWN_SECONDS
+
+
+def _grpc_has_threads() -> bool:
+    with contextlib.suppress(OSError):  # not Linux
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # it has just ended
+                if (thread / "comm").read_bytes().startswith(_GRPC_THREADS):
+                    return True
+    return False
 
 
 def _after_fork_in_parent() -> None:
