@@ -33,10 +33,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "28x28 grey PNG": Workload(30_000, "png", "L", (28, 28)),
-    "32x32 RGB PNG": Workload(20_000, "png", "RGB", (32, 32)),
-    "128x128 JPEG": Workload(8_000, "jpeg", "RGB", (128, 128)),
-    "375x500 JPEG to 224x224": Workload(800, "jpeg", "RGB", (500, 375), 224),
+    "28x28 grey PNG": Workload(16_000, "png", "L", (28, 28)),
+    "32x32 RGB PNG": Workload(12_000, "png", "RGB", (32, 32)),
+    "128x128 JPEG": Workload(6_000, "jpeg", "RGB", (128, 128)),
+    "375x500 JPEG to 224x224": Workload(600, "jpeg", "RGB", (500, 375), 224),
 }
 
 

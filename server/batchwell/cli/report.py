@@ -26,8 +26,10 @@ def print_dataset(
     warnings: Sequence[str],
     places: Sequence[str] = (),
 ) -> None:
-    console.print(printable(headline(name, schema, places)), style="bold")
-    console.print(Padding(_field_table(schema), (0, 0, 0, 2), expand=False))
+    console.print(printable(headline(name, schema, places)), style="bold", soft_wrap=True)
+    with console.capture() as table:
+        console.print(Padding(_field_table(schema), (0, 0, 0, 2), expand=False))
+    print(re.sub(r" +$", "", table.get(), flags=re.MULTILINE), end="", file=console.file)
     remarks = [
         *(("left out", text, "dim") for text in _left_out(left_out)),
         *(("note", text, "dim") for text in (*notes, *_advice(schema))),
@@ -67,7 +69,7 @@ def as_json(schema: Schema, *, left_out: Mapping[str, str], notes: Sequence[str]
 
 
 def headline(name: str, schema: Schema, places: Sequence[str] = ()) -> str:
-    where = f", in {' and '.join(places)}" if places else ""
+    where = "".join(f", {'in' if 'memory' in place else 'on'} {place}" for place in places)
     return f"{name}: {schema.rows:,} row{'s' * (schema.rows != 1)}, {format_bytes(_size(schema))}{where}"
 
 
