@@ -15,7 +15,7 @@ _FINE_TICK, _COARSE_TICK = _SECOND // 50, 2 * _SECOND
 
 def stamp(paths: Iterable[str | os.PathLike[str]]) -> str:
     """A hash that any later write to, or replacement of, one of these files alters."""
-    names = list(map(os.fspath, paths))
+    names = [os.fspath(path) for path in paths]
     facts = np.array(list(map(_facts, names)), np.uint64).reshape(-1, 4)
     newest = int(facts[:, 0].max(initial=0))
     tick = _FINE_TICK if newest % _SECOND else _COARSE_TICK
