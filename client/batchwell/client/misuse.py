@@ -70,6 +70,7 @@ def check_pass(stream: object, deal: Deal, start: Cursor) -> None:
     if fetcher is None:
         _refuse_uneven_gathering(deal)
         _warn_of_epoch_cut_short(deal, start)
+        _warn_of_withheld_state(start)
     elif getattr(fetcher, "dataset", None) is stream:
         _warn_of_extra_axis(fetcher)
         _warn_of_replay(start)
@@ -93,9 +94,7 @@ def _refuse_uneven_gathering(deal: Deal) -> None:
 
 
 def _warn_of_replay(start: Cursor) -> None:
-    if start != (0, 0) or not _caller("loops.fetchers") or _caller("loops.evaluation_loop"):
-        return
-    trainer = getattr(_calling_object("loops.fit_loop", "_FitLoop."), "trainer", None)
+    trainer = getattr(_fetching_fit_loop(), "trainer", None) if start == (0, 0) else None
     if epoch := getattr(trainer, "current_epoch", 0):
         _warn(
             f"Lightning is in epoch {epoch}, but cannot tell that to a stream inside a DataLoader, which is replaying "
@@ -113,6 +112,26 @@ def _warn_of_epoch_cut_short(deal: Deal, start: Cursor) -> None:
             f"of the steps that remain in epoch {start.epoch}. To see every row, change the batch size or the number "
             "of devices only at a checkpoint from an epoch's end."
         )
+
+
+def _warn_of_withheld_state(start: Cursor) -> None:
+    loop = _fetching_fit_loop()
+    if not getattr(loop, "is_resuming", False):
+        return
+    match getattr(loop, "_combined_loader_states_to_load", None):
+        case [{"epoch": int(epoch), "position": int(position)}] if (epoch, position) > start:
+            _warn(
+                f"Lightning did not give this stream the checkpoint's state, and is starting epoch {start.epoch} "
+                "again. It miscounts epochs in a run that was itself resumed at an epoch's last batch. Resume from "
+                "checkpoints saved at an epoch's end, or before its last batch."
+            )
+
+
+def _fetching_fit_loop() -> Any:
+    """Lightning's, if it is asking for a training batch."""
+    if _caller("loops.fetchers") and not _caller("loops.evaluation_loop"):
+        return _calling_object("loops.fit_loop", "_FitLoop.")
+    return None
 
 
 def _caller(module: str, name: str | tuple[str, ...] = "") -> FrameType | None:

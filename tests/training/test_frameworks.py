@@ -1,0 +1,44 @@
+import pytest
+
+from tests.training import situations
+from tests.training.frameworks import order, parts, run_example, run_ranks, served_digits
+
+
+def test_lightning_on_two_ranks(tmp_path):
+    run_ranks("tests.training.lightning_job", tmp_path)
+
+
+def test_accelerate_and_the_hugging_face_trainer_on_two_ranks(tmp_path):
+    run_ranks("tests.training.hugging_face_job", tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_in_one_process(tmp_path, monkeypatch):
+    from tests.training import lightning_job as job
+
+    monkeypatch.chdir(tmp_path)
+    with served_digits() as environment:
+        monkeypatch.setenv(*environment.popitem())
+        train, _ = parts()
+        job.check_rows_and_resume("plain", ranks=1)
+        job.check_wrapped_stream("plain", ranks=1)
+        job.check_every_checkpoint_resumes("by steps", max_epochs=-1, max_steps=12)
+        job.check_every_checkpoint_resumes("no validation", limit_val_batches=0, max_epochs=2)
+        job.check_every_checkpoint_resumes("often validated", val_check_interval=2, max_epochs=2)
+        job.check_every_checkpoint_resumes("short", limit_train_batches=3, max_epochs=-1, max_steps=8)
+
+        job.fit(job.Counting("again"), "plain/batch-5.ckpt")
+        with pytest.warns(UserWarning, match="did not give this stream the checkpoint's state"):
+            job.trainer(limit_val_batches=0).fit(
+                job.Counting(), train.batches(64, job.FIELDS), ckpt_path="again/batch-7.ckpt"
+            )
+
+        module = job.Counting()
+        with pytest.warns(UserWarning, match="leave out 1 of the steps that remain in epoch 0"):
+            job.trainer(limit_val_batches=0).fit(module, train.batches(128, job.FIELDS), ckpt_path="plain/batch-2.ckpt")
+        module = job.Counting()
+        job.trainer(limit_val_batches=0).fit(module, train.batches(128, job.FIELDS), ckpt_path="plain/epoch-5.ckpt")
+        assert [row for batch in module.trained for row in batch] == order(train, job.EPOCHS)[len(train) :]
+
+        assert run_example("with_lightning.py")["trainer"].callback_metrics["accuracy"] > 0.9
+    situations.cameras_in_lightning()
