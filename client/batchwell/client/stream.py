@@ -219,13 +219,18 @@ class _Sampler:
 _streams: weakref.WeakValueDictionary[int, BatchStream] = weakref.WeakValueDictionary()  # the oldest first
 
 
+def _live_streams() -> list[BatchStream]:
+    # Iterating over the dictionary would fail if another thread made a stream meanwhile.
+    return [stream for reference in _streams.valuerefs() if (stream := reference()) is not None]
+
+
 def _before_fork() -> None:
-    for stream in list(_streams.values()):
+    for stream in _live_streams():
         stream._prepare_copy()
 
 
 def _after_fork_in_child() -> None:
-    for stream in list(_streams.values()):
+    for stream in _live_streams():
         stream._passes.forget_workers()
 
 
