@@ -12,7 +12,7 @@ import ctypes
 import warnings
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from multiprocessing.sharedctypes import RawValue, reduce_ctype
+from multiprocessing.sharedctypes import RawValue, reduce_ctype  # type: ignore[attr-defined]
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
