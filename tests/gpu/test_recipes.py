@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from batchwell.client import Field, connect
-from batchwell.client.augment import Compose, Crop, Cutout, Flip, QuarterTurn
+from batchwell.client.augment import Compose, Crop, Cutout, Flip, Normalize, QuarterTurn
 from batchwell.server import serve
 from tests.training import situations
 
@@ -13,6 +13,7 @@ EVERYTHING = Compose(
     Flip(),
     QuarterTurn(),
     Cutout(8),
+    Normalize(mean=(1, 2, 3), std=2, scale=1, on="image"),
     on=("image", "mask"),
 )
 

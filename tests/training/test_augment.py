@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from batchwell.client import ROW, Batch, Field, augment, connect, pixels
-from batchwell.client.augment import Compose, Crop, Cutout, Flip, QuarterTurn
+from batchwell.client.augment import Compose, Crop, Cutout, Flip, Normalize, QuarterTurn
 from batchwell.server import serve
 
 EVERYTHING = Compose(Crop(padding=2), Flip(), Flip(vertical=True), QuarterTurn(), Cutout(3, p=0.7))
@@ -177,7 +177,7 @@ def test_what_was_given_or_seen_is_never_changed():
         seen.append((batch, batch.clone()))
         return batch
 
-    for step in (*EVERYTHING.steps, EVERYTHING):
+    for step in (*EVERYTHING.steps, Normalize(1, 2), EVERYTHING):
         Compose(keep, step, keep, step, keep, Compose(step, keep), step)(images)
     assert all(torch.equal(*pair) for pair in seen)
 
@@ -249,6 +249,11 @@ IMAGE, MASK = torch.zeros(4, 3, 8, 8), torch.zeros(4, 8, 8, dtype=torch.uint8)
         (lambda: Crop(padding=1, fill="edge"), "fill must be"),
         (lambda: Cutout(2, fill="reflect"), "nothing to reflect"),
         (lambda: QuarterTurn()(torch.zeros(4, 3, 8, 9)), "square"),
+        (lambda: Normalize(0.5, 0.2)(MASK), "scale=1 / 255"),
+        (lambda: Compose(Flip(), Normalize(scale=1))(IMAGE, MASK), "on= of its own"),
+        (lambda: Normalize((1, 2))(IMAGE), "mean or std has 2 values"),
+        (lambda: Normalize((1, 2), (1, 2, 3)), "but std has 3"),
+        (lambda: Normalize(std=0), "infinite"),
         (lambda: Crop(), "size or some padding"),
         (lambda: Crop(0), "at least 1"),
         (lambda: Crop(padding=(1, 2, 3, 4)), "height, width"),
@@ -271,7 +276,7 @@ def test_channels_last_is_noticed(shape):
 
 
 def test_the_public_names():
-    assert augment.__all__ == ["Compose", "Crop", "Cutout", "Flip", "QuarterTurn"]
+    assert augment.__all__ == ["Compose", "Crop", "Cutout", "Flip", "Normalize", "QuarterTurn"]
 
 
 def stream_of(pictures, batch_size=16, transform=EVERYTHING, **options):
@@ -337,6 +342,17 @@ def test_views_differ_and_repeat_whatever_their_length(pictures):
     assert not torch.equal(doubled[0][:50], doubled[0][50:])
     assert not torch.equal(*doubled)
     assert torch.equal(list(stream_of(pictures, 50, views))[1][2], doubled[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+def test_normalising_last_leaves_the_padding_black(dtype):
+    images, masks = torch.randint(1, 256, (20, 3, 8, 8)).to(dtype), torch.ones(20, 8, 8, dtype=torch.uint8)
+    mean, std = torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1), torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)
+    moved, moved_masks = with_seed(Crop(padding=2), images, masks)
+    step = Compose(Crop(padding=2), Normalize(mean, std, scale=1 / 255, on=0))
+    normalised, same_masks = with_seed(pickle.loads(pickle.dumps(step)), images, masks)
+    torch.testing.assert_close(normalised, (moved.float() / 255 - mean) / std)
+    torch.testing.assert_close(same_masks, moved_masks)
 
 
 def test_padding_after_normalising_is_the_mean_unless_told(pictures):

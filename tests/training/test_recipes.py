@@ -74,7 +74,8 @@ def test_augmentation(pictures):
     photos = connect(pictures, "photos")
     images, labels = next(iter(recipes(data=photos).run("Augmentation", 0).loader))
     assert (images.shape, images.dtype, labels.shape) == ((256, 3, 16, 16), torch.float32, (256,))
-    assert 0.2 < (images == 0).float().mean() < 0.3  # a shift of 20/9 pixels on average, on each axis
+    is_black = torch.isclose(images[:, 2], torch.tensor(-0.45 / 0.26))
+    assert 0.2 < is_black.float().mean() < 0.3  # a shift of 20/9 pixels on average, on each axis
 
     batch = next(iter(recipes(data=connect(pictures, "pan")).run("Augmentation", 1).loader))
     assert batch.ms.shape == (32, 8, 8, 8)

@@ -1,6 +1,6 @@
 """Random crops, flips, quarter turns and cutouts of whole batches, with a draw for each sample.
 
-    data.batches(256, transform=Compose(Crop(padding=4), Flip()))
+    data.batches(256, transform=Compose(Crop(padding=4), Flip(), Normalize(mean, std, scale=1 / 255)))
 
 Each is called on a batch, or on several tensors (`image, mask = crop(image, mask)`), and returns the same shape of
 thing without changing what it was given. Images are (batch, ..., height, width), of any dtype and on any device.
@@ -26,14 +26,16 @@ from torch import Tensor
 from batchwell.client import pixels
 from batchwell.client.arguments import checked_integer
 from batchwell.client.draws import draw
+from batchwell.client.fields import Field
 from batchwell.client.picking import Name, Path, describe, name_of, pick_images, replaced
 from batchwell.client.pixels import Colour, Pair
 
-__all__ = ["Compose", "Crop", "Cutout", "Flip", "QuarterTurn"]
+__all__ = ["Compose", "Crop", "Cutout", "Flip", "Normalize", "QuarterTurn"]
 
 _On = Name | Sequence[Name] | None
 _Lengths = int | Pair
-_Fill = float | Sequence[float] | Tensor | Literal["reflect"]
+_Values = float | Sequence[float] | Tensor
+_Fill = _Values | Literal["reflect"]
 _Colours = dict[str | None, Colour | None]  # by name, with the rest's under None; no colour means reflection
 _Images = dict[Path, Tensor]
 
@@ -94,7 +96,7 @@ class Crop(_Augmentation):
     """A window of `size`, by default the image's own, from anywhere in the image with `padding` on every side.
 
     `fill` is a value, one for each channel, "reflect", or a dict of those by name, such as {"mask": 255}. It is in the
-    units of the batch: after `Field(mean=, std=)`, 0 is the mean colour, and black is `-mean / std`.
+    units that this step receives: after `Field(mean=, std=)`, 0 is the mean colour, and black is `-mean / std`.
     """
 
     size: _Lengths | None = None
@@ -198,6 +200,37 @@ class Cutout(_Augmentation):
             scale = grid.scale(image)
             pixels.fill_boxes_(image, chosen, corners * scale, _times(size, scale), fill)
         return cut
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(_Augmentation):
+    """`(image * scale - mean) / std` in float32, as `Field` gives, but at this point among the steps.
+
+    Last is the fastest place, since the steps before it then move bytes and not floats, and it leaves their padding
+    black. Integers need a `scale`.
+    """
+
+    mean: _Values = 0
+    std: _Values = 1
+    _: KW_ONLY
+    scale: float | None = None
+    _gain_and_offset: tuple[Colour, Colour] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checked = Field("Normalize", scale=self.scale, mean=self.mean, std=self.std)
+        mean, std = np.array(checked.mean), np.array(checked.std)
+        if 1 not in (mean.size, std.size) and mean.size != std.size:
+            raise ValueError(f"mean has {mean.size} values, but std has {std.size}.")
+        gain = (1 if checked.scale is None else checked.scale) / std
+        object.__setattr__(self, "_gain_and_offset", (tuple(gain.tolist()), tuple((-mean / std).tolist())))
+
+    def _augment(self, images: _Images, writable: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        if len(images) > 1 and self.on is None:
+            raise ValueError(f"Normalize needs an on= of its own, lest it change a mask among {describe(images)}.")
+        if self.scale is None and not all(each.is_floating_point() or each.is_complex() for each in images.values()):
+            raise ValueError("Normalize got integers. Pass scale=1 / 255 if mean and std are in 0..1, or else scale=1.")
+        return [pixels.rescale(image, *self._gain_and_offset) for image in images.values()]
 
 
 class _Grid:

@@ -18,16 +18,23 @@ from batchwell.protocol.order import Indices
 Colour = tuple[float, ...]  # one value, or one for each channel
 Pair = tuple[int, int]  # down and across
 
-_SCRATCH_BYTES = 1 << 20  # malloc would hand much more back to the system after each batch
+_SCRATCH_BYTES = 512 << 10  # malloc would hand much more back to the system after each batch
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 _buffers = Buffers()
 
 
-def copy(images: Tensor) -> Tensor:
+def copy(images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if _is_plain_cpu(images):
-        return _allocate(images, images.shape).copy_(images)
-    return images.clone(memory_format=torch.contiguous_format)
+        return _allocate(images.shape, dtype or images.dtype).copy_(images)
+    return images.to(dtype or images.dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def rescale(images: Tensor, gain: Colour, offset: Colour) -> Tensor:
+    """`images * gain + offset`, in float32 unless the images are wider."""
+    dtype = torch.promote_types(images.dtype, torch.float32)
+    gains, offsets = (_per_channel(_exactly(each, dtype), images, "mean or std") for each in (gain, offset))
+    return copy(images, dtype).mul_(gains).add_(offsets)
 
 
 def crop(images: Tensor, corners: Indices, size: Pair, padding: Pair, fill: Colour | None) -> Tensor:
@@ -72,7 +79,7 @@ def _crop_by_rows(images: Tensor, corners: Indices, size: Pair, padding: Pair, f
     samples = images.shape[0]
     step = min(_samples_at_a_time(images), samples)
     canvas = _canvas(images, step, padding, fill)
-    cropped = _allocate(images, (*images.shape[:-2], *size))
+    cropped = _allocate((*images.shape[:-2], *size), images.dtype)
     sample_stride, *strides = canvas.stride()
     starts = np.arange(samples) % step * sample_stride + corners[0] * strides[-2] + corners[1]
     # A window for every place in the canvas at which one could start.
@@ -108,18 +115,22 @@ def _reflect_(canvas: Tensor, padding: Pair) -> None:
 
 def _pixel(fill: Colour, images: Tensor) -> Tensor:
     """As bits that broadcast over these images."""
-    if len(fill) != 1 and images.shape[1:-2][:1] != (len(fill),):
+    return _per_channel(_exactly(fill, images.dtype).view(_bits_dtype(images)), images, "fill")
+
+
+def _per_channel(values: Tensor, images: Tensor, name: str) -> Tensor:
+    if values.shape != (1,) and values.shape != images.shape[1:-2][:1]:
         raise ValueError(
-            f"fill has {len(fill)} values, but a sample has shape {tuple(images.shape[1:])}. Give one value, one "
-            "for each channel of the first axis, or a dict of those by name."
+            f"{name} has {len(values)} values, but a sample has shape {tuple(images.shape[1:])}. Give one value, or "
+            "one for each channel of the first axis."
         )
-    values = _exactly(fill, images.dtype).view(_bits_dtype(images))
     return _upload(values, images.device).view(-1, *[1] * (images.ndim - 2))
 
 
 @functools.lru_cache(maxsize=64)
 def _exactly(fill: Colour, dtype: torch.dtype) -> Tensor:
-    values = torch.tensor(fill, dtype=torch.float64, device="cpu").to(dtype)
+    with torch.inference_mode(False):  # or autograd could not use what is cached
+        values = torch.tensor(fill, dtype=torch.float64, device="cpu").to(dtype)
     if not (dtype.is_floating_point or dtype.is_complex or tuple(values.tolist()) == fill):
         raise ValueError(f"{dtype} cannot hold fill={fill}. A dict gives each tensor its own, like {{'mask': 255}}.")
     return values
@@ -149,6 +160,6 @@ def _samples_at_a_time(images: Tensor) -> int:
     return max(_SCRATCH_BYTES * images.shape[0] // images.nbytes, 1)
 
 
-def _allocate(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    memory = _buffers.allocate(1, math.prod(shape) * like.element_size())
-    return torch.from_numpy(memory).view(like.dtype).view(shape)
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    memory = _buffers.allocate(1, math.prod(shape) * dtype.itemsize)
+    return torch.from_numpy(memory).view(dtype).view(shape)
