@@ -19,6 +19,7 @@ LAYOUTS = {
     "contiguous": {},
     "chunked": {"chunks": (8, 33, 20)},
     "uneven chunks": {"chunks": (16, 20, 16)},
+    "narrow chunks": {"chunks": (37, 33, 4)},
     "gzip": {"chunks": (16, 20, 16), "compression": "gzip"},
     "shuffle and gzip": {"chunks": (16, 20, 16), "compression": "gzip", "shuffle": True},
     "small gzip": {"chunks": (3, 4, 5), "compression": "gzip"},
@@ -41,7 +42,7 @@ def test_layouts(layout, dtype):
 
 
 @pytest.mark.parametrize("sample_axis", ["first", "last"])
-@pytest.mark.parametrize("chunks", [(700, 3, 7), (5, 40, 90)])
+@pytest.mark.parametrize("chunks", [(700, 3, 7), (350, 4, 3), (5, 40, 90)])
 def test_no_chunk_is_read_twice(chunks, sample_axis):
     x = counting(700, 40, 90)
     write_hdf5("d.h5", {"x": x}, chunks=chunks, compression="gzip", compression_opts=0)
