@@ -220,7 +220,7 @@ def test_a_recipe_identifies_its_input_without_opening_it(here):
     (halved,) = recipes_from_sources(["s*.h5"], ReadOptions.parse(dtype="float16"))
     assert halved.options != relative.options
     (here / "s2.h5").write_bytes(b"new")
-    assert relative.list_files() == (here / "s1.h5", here / "s2.h5")
+    assert relative.list_files() == (str(here / "s1.h5"), str(here / "s2.h5"))
 
 
 def test_a_recipe_outlives_a_change_of_folder(here):

@@ -4,9 +4,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from batchwell.client import connect
 from batchwell.server import serve
+from batchwell.server.inputs import ReadOptions, recipes_from_sources
+from tests.storage.datasets import stored
 from tests.support import ServerProcess, numbered
 
 
@@ -67,3 +70,17 @@ def test_arrays_on_disk_leave_no_file(from_memory, tmp_path):
     with serve({"train": numbered(1000)}, device="disk", cache_dir=tmp_path) as server:
         assert epoch(server.address) == from_memory
         assert list(tmp_path.iterdir()) == []
+
+
+def test_a_new_empty_class_folder_outdates_the_cache(tmp_path):
+    def classes():
+        recipes = recipes_from_sources([str(tmp_path / "pets")], ReadOptions())
+        with stored(recipes, device="cpu", cache_dir=tmp_path / "cache") as [dataset]:
+            return dataset.description.schema.by_name["label"].classes
+
+    for name in ("cat", "dog"):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        Image.new("RGB", (4, 4)).save(tmp_path / "pets" / name / "1.png")
+    assert classes() == ("cat", "dog")
+    (tmp_path / "pets" / "ant").mkdir()
+    assert classes() == ("ant", "cat", "dog")

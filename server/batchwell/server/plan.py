@@ -42,4 +42,4 @@ class Recipe:
     plan: Callable[[], Plan]  # reads metadata, and as little else as the format allows
     origin: str | None = None  # its sources as canonical text with absolute paths; None for arrays in memory
     options: str = ""  # its reading options as canonical text
-    list_files: Callable[[], tuple[Path, ...]] = tuple  # what the sources name now, globs and folders expanded
+    list_files: Callable[[], tuple[str, ...]] = tuple  # what the sources name now, globs and folders expanded

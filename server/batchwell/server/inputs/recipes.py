@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from batchwell.protocol.errors import InputError, unknown_name
@@ -154,8 +153,8 @@ def _origin(supplies: list[_Supply]) -> str | None:
     return json.dumps(entries)
 
 
-def _list_files(supplies: list[_Supply]) -> tuple[Path, ...]:
-    files: list[Path] = []
+def _list_files(supplies: list[_Supply]) -> tuple[str, ...]:
+    files: list[str] = []
     for supply in supplies:
         for path in supply.location.files() if supply.location else ():
             with blamed_on(path):

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import os
 import stat
 import zipfile
 from collections.abc import Callable, Iterator
@@ -130,17 +131,23 @@ def describe(path: Path, options: ReadOptions) -> Contents:
         return contents
 
 
-def files_under(path: Path) -> tuple[Path, ...]:
-    """The file itself, or every file below a folder that is not hidden: what a cache has to watch."""
-    found, folders, seen = [], [path], set()
+def files_under(path: Path) -> list[str]:
+    """What a cache has to watch: the file itself, or all that is below a folder and not hidden.
+
+    Folders count, since an empty one is a class. Paths are text, since making them would slow every restart.
+    """
+    if not path.is_dir():
+        return [str(path)]
+    found, folders, seen = [], [str(path)], set()
     while folders:
-        entry = folders.pop()
-        if not entry.is_dir():
-            found.append(entry)
-        elif (real := entry.resolve()) not in seen:
+        folder = folders.pop()
+        if (real := os.path.realpath(folder)) not in seen:
             seen.add(real)
-            folders.extend(child for child in entry.iterdir() if not child.name.startswith("."))
-    return tuple(sorted(found))
+            with os.scandir(folder) as entries:
+                shown = [entry for entry in entries if not entry.name.startswith(".")]
+            found += [entry.path for entry in shown]
+            folders += sorted(entry.path for entry in shown if entry.is_dir())
+    return sorted(found)
 
 
 @contextmanager
