@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -102,7 +101,7 @@ class Endpoint:
 
     def read_rows(self, dataset: pb.DatasetRef, fields: Sequence[FieldSpec], rows: Rows) -> Block:
         request = pb.ReadRowsRequest(dataset=dataset, rows=rows.tolist(), fields=[each.name for each in fields])
-        (block,) = self._blocks("ReadRows", request, fields, [len(rows)], _allocate, threading.Event())
+        (block,) = self._blocks("ReadRows", request, fields, [len(rows)], _allocate)
         return block
 
     def stream_batches(
@@ -111,11 +110,10 @@ class Endpoint:
         columns: Sequence[FieldSpec],
         batch_sizes: list[int],
         uploads: Sequence[Upload],
-        abandoned: threading.Event,
         allocate: Allocate | None = None,
     ) -> list[Block]:
         def call() -> list[Block]:
-            return self._blocks("StreamBatches", request, columns, batch_sizes, allocate or _allocate, abandoned)
+            return self._blocks("StreamBatches", request, columns, batch_sizes, allocate or _allocate)
 
         try:
             return call()
@@ -132,22 +130,18 @@ class Endpoint:
         columns: Sequence[FieldSpec],
         batch_sizes: list[int],
         allocate: Allocate,
-        abandoned: threading.Event,
     ) -> list[Block]:
         nbytes = sum(batch_sizes) * sum(column.row_bytes for column in columns)
         with self._call(_stream_seconds(nbytes)) as (channel, options):
             # Not through the stub, since frames are parsed without copying their data.
             start: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(f"/{calls.SERVICE}/{method}")
             call = start(request.SerializeToString(), **options)
-            blocks = []
             try:
-                for block in read_blocks(call, columns, batch_sizes, allocate):
-                    if abandoned.is_set():
-                        return []
-                    blocks.append(block)
+                # To the end, even if nobody wants it now: gRPC never frees a single-threaded call that was
+                # cancelled, nor closes its connection.
+                return list(read_blocks(call, columns, batch_sizes, allocate))
             finally:
                 call.cancel()
-            return blocks
 
     @contextlib.contextmanager
     def _call(self, seconds: float) -> Iterator[tuple[grpc.Channel, dict[str, Any]]]:
@@ -186,7 +180,11 @@ class Endpoint:
             reason = details.rpartition("CERTIFICATE_VERIFY_FAILED")[2].removesuffix(": OK")
             return f"its certificate is not from the authority given, or has expired (verify failed{reason})"
         if "failed to connect" in details:
-            hint = "Does it use TLS, and with these certificates?" if self.tls else "If it uses TLS, pass tls= or --tls-ca."
+            hint = (
+                "Does it use TLS, and with these certificates?"
+                if self.tls
+                else "If it uses TLS, pass tls= or --tls-ca."
+            )
             return f"{details.rpartition('last error: ')[2]} ({hint})"
         return details or code.name
 

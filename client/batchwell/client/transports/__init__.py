@@ -1,6 +1,5 @@
 """The three ways in which batches reach a trainer. All give the same batches."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -33,4 +32,3 @@ class Feed:
             self.batches = gpu_batches(runs, route.attachment, columns)
         else:
             self.batches = host_batches(runs, route.attachment, columns, device)
-        weakref.finalize(self, runs.abandoned.set)

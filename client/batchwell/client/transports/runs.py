@@ -5,9 +5,8 @@ next call.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchwell.client.link.endpoint import Allocate, Endpoint, Upload
@@ -43,7 +42,6 @@ class Runs:
     sampling: Sampling
     deal: Deal
     start: Cursor
-    abandoned: threading.Event = field(default_factory=threading.Event)
 
     def fetches(
         self, columns: Sequence[FieldSpec], allocate: Allocate | None = None
@@ -84,7 +82,7 @@ class Runs:
         )
         uploads = [upload for upload in (sampling.selection.upload, sampling.weights) if upload]
         sizes = deal.sizes(start.position, steps)
-        blocks = self.endpoint.stream_batches(request, columns, sizes, uploads, self.abandoned, allocate)
+        blocks = self.endpoint.stream_batches(request, columns, sizes, uploads, allocate)
         for block in blocks if has_row_numbers else ():
             self._check(row_numbers(block))
         return blocks
