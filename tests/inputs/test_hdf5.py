@@ -9,7 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from batchwell.server.readers import hdf5_helpers, parallel
+from batchwell.server.readers import parallel
+from batchwell.server.readers.hdf5 import helpers
 from tests.inputs.support import load, plan, refusal, same
 from tests.inputs.writers import counting, write_hdf5
 
@@ -196,7 +197,7 @@ def test_helper_processes_give_the_same_values_and_leave(monkeypatch):
     if parallel.CORES == 1:
         pytest.skip("one core needs no helper")
     answered = []
-    read, turn = hdf5_helpers.Helper.read, hdf5_helpers.Helpers.turn
+    read, turn = helpers.Helper.read, helpers.Helpers.turn
 
     def spy(self, *request):
         answered.append((values := read(self, *request)) is not None)
@@ -209,8 +210,8 @@ def test_helper_processes_give_the_same_values_and_leave(monkeypatch):
                 self._start()
         return turn(self)
 
-    monkeypatch.setattr(hdf5_helpers.Helper, "read", spy)
-    monkeypatch.setattr(hdf5_helpers.Helpers, "turn", turn_in_a_helper)
+    monkeypatch.setattr(helpers.Helper, "read", spy)
+    monkeypatch.setattr(helpers.Helpers, "turn", turn_in_a_helper)
     x = counting(300, 10_000, dtype=">i4")
     write_hdf5("d é.h5", {"x": x}, **hdf5plugin.Zstd(1))
     before = psutil.Process().children()

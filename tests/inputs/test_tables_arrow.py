@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers import parquet
+from batchwell.server.readers.tables import parquet
 from tests.inputs.support import load, plan, refusal, same
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.csv
 import pytest
 
-from batchwell.server.readers import csv_text
+from batchwell.server.readers.tables import csv_text
 from tests.inputs.support import load, plan, refusal, same
 
 PLAIN = "kind,count,size\ncat,1,0.5\ndog,2,1.25\ncat,3,-2.0\n"

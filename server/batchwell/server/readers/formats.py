@@ -85,19 +85,19 @@ def _is_text(probe: Probe) -> bool:
 
 # The first to recognise a file reads it, so formats without a signature come last.
 FORMATS = (
-    Format("a folder of images", "images", lambda probe: not probe.head),
-    Format("Parquet", "parquet", lambda probe: probe.head.startswith(b"PAR1\x15")),
-    Format("Arrow", "arrow", _is_arrow),
-    Format("MATLAB v7.3", "matlab73", lambda probe: probe.head.startswith(b"MATLAB 7.3")),
-    Format("MATLAB v5", "matlab5", lambda probe: probe.head[124:128] in (b"\0\x01IM", b"\x01\0MI")),
+    Format("a folder of images", "images.reader", lambda probe: not probe.head),
+    Format("Parquet", "tables.parquet", lambda probe: probe.head.startswith(b"PAR1\x15")),
+    Format("Arrow", "tables.arrow", _is_arrow),
+    Format("MATLAB v7.3", "matlab.v73", lambda probe: probe.head.startswith(b"MATLAB 7.3")),
+    Format("MATLAB v5", "matlab.v5", lambda probe: probe.head[124:128] in (b"\0\x01IM", b"\x01\0MI")),
     Format(".npy", "npy", lambda probe: probe.unzipped.startswith(b"\x93NUMPY")),
     Format(".pt", "pt", _is_torch),
     Format(".npz", "npz", lambda probe: any(name.endswith(".npy") for name in probe.members)),
     Format("safetensors", "safetensors", lambda probe: probe.head[4:9] == b"\0\0\0\0{"),
-    Format("HDF5 or netCDF-4", "hdf5", _is_hdf5),
-    Format("MATLAB v4", "matlab4", _is_matlab4),
+    Format("HDF5 or netCDF-4", "hdf5.reader", _is_hdf5),
+    Format("MATLAB v4", "matlab.v4", _is_matlab4),
     Format("IDX", "idx", _is_idx),
-    Format("CSV or TSV", "csv", _is_text, has_signature=False),
+    Format("CSV or TSV", "tables.csv", _is_text, has_signature=False),
 )
 
 # Files that people do try, by their first bytes, and what to do with each.

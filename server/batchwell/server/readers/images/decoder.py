@@ -1,6 +1,6 @@
 """One image file to pixels, channels first.
 
-Run as a script, this is a decoding worker (see `image_workers`). So that one starts quickly, it imports
+Run as a script, this is a decoding worker (see `workers`). So that one starts quickly, it imports
 nothing of Batchwell, and only the parts of Pillow that its files need.
 """
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from batchwell.server.readers.csv_cells import PADDING, is_number
-from batchwell.server.readers.csv_header import Row, aligned_names, find_header, is_mostly_numbers
+from batchwell.server.readers.tables.csv_cells import PADDING, is_number
+from batchwell.server.readers.tables.csv_header import Row, aligned_names, find_header, is_mostly_numbers
 
 SPACES = " "  # as a separator: any run of spaces and tabs, as numpy.savetxt and Fortran write
 MOST_COLUMNS = 100_000

@@ -18,8 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers import flat, hdf5_helpers
-from batchwell.server.readers.hdf5_files import open_file
+from batchwell.server.readers import flat
+from batchwell.server.readers.hdf5 import helpers
+from batchwell.server.readers.hdf5.files import open_file
 from batchwell.server.readers.interface import Target, Unservable
 from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.raw import Raw
@@ -32,7 +33,7 @@ _MOST_CHUNK_BYTES = 64 << 20  # larger ones are decoded one at a time, to spare 
 _GUESSED_TEXT_BYTES = 1024  # a string of variable length may be a label or a document
 _COMPRESSED_TILE_BYTES = 4 << 20  # small, so that the cores finish together
 
-_HELPERS = Shared(hdf5_helpers.Helpers, hdf5_helpers.Helpers.stop)  # by all the arrays and shards being read
+_HELPERS = Shared(helpers.Helpers, helpers.Helpers.stop)  # by all the arrays and shards being read
 
 
 def stored(path: Path, name: str, dataset: h5py.Dataset) -> Raw:
@@ -129,7 +130,7 @@ def _read_directly(dataset: h5py.Dataset, target: Target, region: Region) -> Non
 
 
 def _read_with_helpers(
-    helpers: hdf5_helpers.Helpers, dataset: h5py.Dataset, path: Path, name: str, target: Target, region: Region
+    helpers: helpers.Helpers, dataset: h5py.Dataset, path: Path, name: str, target: Target, region: Region
 ) -> None:
     with helpers.turn() as helper:
         if helper and (values := helper.read(path, name, region, dataset.dtype)) is not None:

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwell.server.plan import BLOCK_BYTES
-from batchwell.server.readers.columns import Part, Table, describe_table
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
+from batchwell.server.readers.tables.columns import Part, Table, describe_table
 
 _BUFFER_BYTES = 256 << 10  # for each column. Without one, a row group is held in memory whole.
 _MOST_BATCH_ROWS = 1 << 18

@@ -10,16 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DType
-from batchwell.server.readers import hdf5_files, matlab
-from batchwell.server.readers.hdf5_files import attribute
-from batchwell.server.readers.hdf5_values import stored
+from batchwell.server.readers.hdf5 import files
+from batchwell.server.readers.hdf5.files import attribute
+from batchwell.server.readers.hdf5.values import stored
 from batchwell.server.readers.interface import Contents, Unservable
+from batchwell.server.readers.matlab import variables as matlab
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import Raw, contents_of
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:
-    survey = hdf5_files.survey(path, partial(_raw, path), _enter)
+    survey = files.survey(path, partial(_raw, path), _enter)
     in_matlab_order = options.axes == "matlab"
     return contents_of(
         [raw.transposed() if in_matlab_order else raw for raw in survey.raws],
@@ -73,12 +74,12 @@ def _join_parts(dtype: DType, parts: NDArray[Any]) -> NDArray[Any]:
 
 
 def _read_rows(path: Path, name: str) -> list[str]:
-    with hdf5_files.open_file(path) as file:
+    with files.open_file(path) as file:
         return matlab.rows_of(file[name][()].T)
 
 
 def _read_cells(path: Path, name: str) -> list[str]:
-    with hdf5_files.open_file(path) as file:
+    with files.open_file(path) as file:
         return [_cell_text(file[reference]) for reference in file[name][()].flat]
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers.image_decoder import Header, Pixels, Unsuitable, WrongSize, explain, read_header
-from batchwell.server.readers.image_listing import Listing, list_images
-from batchwell.server.readers.image_workers import Decoded, decode_all
+from batchwell.server.readers.images.decoder import Header, Pixels, Unsuitable, WrongSize, explain, read_header
+from batchwell.server.readers.images.listing import Listing, list_images
+from batchwell.server.readers.images.workers import Decoded, decode_all
 from batchwell.server.readers.interface import Array, Contents, Target
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.tiles import whole

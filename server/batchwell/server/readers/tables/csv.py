@@ -15,13 +15,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers import csv_cells, csv_rows, csv_text
-from batchwell.server.readers.columns import Part, Table, describe_table
-from batchwell.server.readers.csv_cells import BOOLEAN, EVERY_READING, Reading
-from batchwell.server.readers.csv_layout import Layout, NotATable, find_layout
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.parallel import in_parallel
+from batchwell.server.readers.tables import csv_cells, csv_rows, csv_text
+from batchwell.server.readers.tables.columns import Part, Table, describe_table
+from batchwell.server.readers.tables.csv_cells import BOOLEAN, EVERY_READING, Reading
+from batchwell.server.readers.tables.csv_layout import Layout, NotATable, find_layout
 
 _SAMPLE_CHARACTERS = 1 << 20
 _INDEX = "it is an index with no name, as pandas and R save one. Name it in the header to serve it."

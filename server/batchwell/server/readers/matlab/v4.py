@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.io
 
-from batchwell.server.readers import matlab
 from batchwell.server.readers.interface import Contents
+from batchwell.server.readers.matlab import variables as matlab
 from batchwell.server.readers.memory import sliced
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import Raw, contents_of

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers.csv_layout import SPACES, Layout
+from batchwell.server.readers.tables.csv_layout import SPACES, Layout
 
 _TOTAL = re.compile(r"^[^\w\n]*(?:grand )?(?:totals?|sum|summe|gesamt|average)\b[^\w\n]*[,;|\t]", re.I | re.M)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from batchwell.protocol.dtypes import DType
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers import matlab
 from batchwell.server.readers.interface import Contents, Target, Unservable
-from batchwell.server.readers.matlab5_headers import Variable, list_variables
+from batchwell.server.readers.matlab import variables as matlab
+from batchwell.server.readers.matlab.v5_headers import Variable, list_variables
 from batchwell.server.readers.memory import sliced
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import Raw, contents_of

@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwell.server.plan import BLOCK_BYTES
-from batchwell.server.readers.columns import Part, Table, describe_table
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
+from batchwell.server.readers.tables.columns import Part, Table, describe_table
 
 _SIGNATURE = b"ARROW1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers.image_decoder import SIGNATURE_BYTES, is_image
+from batchwell.server.readers.images.decoder import SIGNATURE_BYTES, is_image
 
 # A file with one of these names is an image even if it does not look like one, so that a broken one is not
 # passed over in silence. Any other file is an image if its bytes say so.

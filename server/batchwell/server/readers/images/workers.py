@@ -1,7 +1,7 @@
 """Decoding images on every core.
 
 Pillow holds the GIL for most of the time that a small image takes, so threads alone gain nothing. The
-workers are fresh interpreters that run `image_decoder` as a script: nothing forks, and the user's `__main__`
+workers are fresh interpreters that run `decoder` as a script: nothing forks, and the user's `__main__`
 is not imported again. A decoder that crashes, or a script that has told Pillow to accept truncated files,
 cannot touch the data either.
 """
@@ -17,8 +17,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from batchwell.protocol.errors import BatchwellError, InputError
-from batchwell.server.readers import image_decoder
-from batchwell.server.readers.image_decoder import Pixels
+from batchwell.server.readers.images import decoder
+from batchwell.server.readers.images.decoder import Pixels
 from batchwell.server.readers.parallel import CORES, in_parallel
 
 # A job must be long beside a round trip to its worker, and short enough for progress and cancelling.
@@ -81,7 +81,7 @@ class _Worker:
             self._shared = memoryview(mmap.mmap(file.fileno(), capacity))
             self._process = subprocess.Popen(
                 # -S skips site-packages' start-up hooks, and -P keeps the script's folder off the path.
-                [sys.executable, "-S", "-P", image_decoder.__file__, str(file.fileno())],
+                [sys.executable, "-S", "-P", decoder.__file__, str(file.fileno())],
                 env=os.environ | _KEEP_FREED_MEMORY | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DTYPES
-from batchwell.server.readers.hdf5_files import attribute
+from batchwell.server.readers.hdf5.files import attribute
 from batchwell.server.readers.interface import Unservable
 from batchwell.server.readers.raw import Raw
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from batchwell.server.readers.csv_cells import MISSING_NUMBER, is_amount, is_number
+from batchwell.server.readers.tables.csv_cells import MISSING_NUMBER, is_amount, is_number
 
 _MOST_TITLE_ROWS = 100
 _NAME = re.compile("label|class|target|categor|species|name|^y$", re.IGNORECASE)

@@ -7,8 +7,8 @@ import h5py
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers import hdf5_files, netcdf
-from batchwell.server.readers.hdf5_values import stored
+from batchwell.server.readers.hdf5 import files, netcdf
+from batchwell.server.readers.hdf5.values import stored
 from batchwell.server.readers.interface import Contents, Unservable
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import SPARSE, Raw, contents_of
@@ -21,7 +21,7 @@ def describe(path: Path, options: ReadOptions) -> Contents:
             return replace(raw, means=DTYPES["bool"])
         return netcdf.unpacked(raw, dataset)
 
-    survey = hdf5_files.survey(path, raw_of, _enter)
+    survey = files.survey(path, raw_of, _enter)
     if not survey.raws and not survey.left_out:
         raise InputError(f"{path}: this HDF5 file holds no arrays.")
     return contents_of(survey.raws, survey.left_out, files=tuple(survey.files), warnings=survey.warnings)
