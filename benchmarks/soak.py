@@ -210,7 +210,7 @@ def churn(address: str, server: int, connects: int) -> dict:
 
     def after(count: int) -> dict:
         for number in range(count):
-            in_child(peek, number) if number % 5 == 4 else peek(number)
+            in_child(peek, number) if number % 5 == 2 else peek(number)  # never last: it stops gRPC
         gc.collect()
         time.sleep(1.5)  # for idle threads to end
         return {"server": usage(server), "trainer": usage(os.getpid())}
