@@ -90,3 +90,10 @@ def test_a_cast_that_would_change_values_is_refused(extremes, assorted):
 def test_a_field_that_cannot_work_is_refused(scene, arguments, error, complaint):
     with pytest.raises(error, match=complaint):
         scene.batches(4, Field("pixels", **arguments))
+
+
+@pytest.mark.filterwarnings("error")
+def test_large_integers_warn_if_float32_is_to_centre_them(extremes):
+    with pytest.warns(UserWarning, match="past 2\\^24"):
+        extremes.read(Field("fits", mean=2**63 - 1000))
+    assert extremes.read(Field("fits", scale=2**-63, mean=0.5))[0].item() == 0.5

@@ -45,3 +45,25 @@ def test_a_batch_size_that_is_no_count_leaves_other_streams_running(small, batch
 def test_a_gpu_that_is_not_there(small):
     with pytest.raises(ValueError, match="torch sees 0 GPUs"):
         next(iter(small.batches(4, device="cuda:0")))
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:one", -1, 0.5])
+def test_something_that_is_no_device_is_refused_at_once(small, device):
+    for call in (lambda: small.batches(4, device=device), lambda: small.read(device=device)):
+        with pytest.raises(ValueError, match="like 'cpu' or 'cuda:0'"):
+            call()
+
+
+def test_a_timeout_that_is_no_number(address):
+    with pytest.raises(ValueError, match="seconds, not '5'"):
+        connect(address, "small", timeout="5")
+
+
+@pytest.mark.filterwarnings("error")
+def test_integer_flags_in_place_of_a_mask_warn(small):
+    flags = small.read("y", device="cpu") % 2
+    with pytest.warns(UserWarning, match="meant as a mask") as caught:
+        small.subset(flags)
+    assert caught[0].filename == __file__
+    assert small.subset(flags == 1).rows.tolist() == list(range(1, 1000, 2))
+    assert [len(small.subset(rows)) for rows in (flags[:100], flags * 0, flags * 2)] == [100, 1000, 1000]

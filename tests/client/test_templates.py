@@ -79,3 +79,18 @@ def test_a_field_named_twice_gives_two_tensors(open_dataset, arrays):
 def test_a_bad_template_is_refused_at_once(open_dataset, fields, complaint):
     with pytest.raises(ValueError, match=complaint):
         open_dataset("scene").batches(8, fields)
+
+
+def test_a_stream_keeps_its_template_when_the_callers_changes(small):
+    @dataclass
+    class Sample:
+        label: str
+
+    fields = {"list": ["y"], "sample": Sample("y")}
+    stream = small.batches(3, fields, shuffle=False, device="meta")  # compiled when a pass starts, as for a GPU
+    fields["list"].append(ROW)
+    fields["sample"].label = "x"
+    fields["more"] = "x"
+    batch = next(iter(stream))
+    assert list(batch) == ["list", "sample"]
+    assert [each.shape for each in (*batch["list"], batch["sample"].label)] == [(3,), (3,)]

@@ -1,12 +1,14 @@
 """DataLoader workers: what the rules of passes leave open."""
 
 import json
+import os
 import time
+import warnings
 
 import pytest
 from torch.utils.data import IterableDataset, get_worker_info
 
-from batchwell.client import BatchwellError, loaders
+from batchwell.client import BatchwellError, connect, loaders
 from tests.support import TRANSPORTS, run_python
 from tests.training.model import batches_of, dealt, loader_of, order, rows_of
 
@@ -142,7 +144,31 @@ STARTED_AFRESH = """
 
 
 def test_spawned_and_forkserver_workers(address):
-    result = run_python(STARTED_AFRESH, address)
+    result = run_python(STARTED_AFRESH, address, env={"WORLD_SIZE": "2"})  # no cause for a warning here
     expected = [2 * order(range(999, 0, -2), epoch) for epoch in (0, 1, 2, 9, 10)]
     assert json.loads(result.stdout) == dict.fromkeys(["spawn True", "forkserver True", "forkserver False"], expected)
     assert result.stderr == ""
+
+
+class ConnectsInside(IterableDataset):
+    """Yields the warnings of a pass, for each WORLD_SIZE and arguments of `batches`."""
+
+    def __init__(self, address, cases):
+        self.address, self.cases = address, cases
+
+    def __iter__(self):
+        for world_size, arguments in self.cases:
+            os.environ["WORLD_SIZE"] = world_size
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", UserWarning)
+                list(connect(self.address, "small").batches(500, "y", **arguments))
+            yield " ".join(str(each.message) for each in caught if each.category is UserWarning)
+
+
+def test_a_spawned_worker_that_cannot_know_its_rank_warns(address):
+    cases = [("2", {}), ("2", {"rank": 1, "world_size": 2}), ("2", {"rank": 0, "world_size": 1}), ("1", {}), ("", {})]
+    unknown, *known = loader_of(ConnectsInside(address, cases), 1, multiprocessing_context="spawn")
+    assert "WORLD_SIZE is 2" in unknown
+    assert "pass rank= and world_size=" in unknown
+    assert known == [""] * 4
+    assert list(loader_of(ConnectsInside(address, cases), 1)) == [""] * 5  # a forked one knows what its trainer does

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,7 +84,9 @@ def _check_cast(field: Field, stored: torch.dtype, wanted: torch.dtype, bounds: 
     if not (wanted.is_floating_point or wanted.is_complex):
         lowest, highest = float(torch.iinfo(wanted).min), torch.iinfo(wanted).max
     elif field.dtype is None:
-        if stored in (torch.float64, torch.complex128) and max(-low, high) > _FLOAT32_EXACT:
+        # Large integers that are only scaled lose nothing that matters, but a large mean leaves just the rounding.
+        is_centred = field.mean is not None and bool((np.abs(field.mean) > _FLOAT32_EXACT).any())
+        if (stored in (torch.float64, torch.complex128) or is_centred) and max(-low, high) > _FLOAT32_EXACT:
             warnings.warn(
                 f"Field {field.name!r} holds values past 2^24, which lose whole units as {wanted}. {exact} "
                 f"Field({field.name!r}, {wanted}) silences this.",

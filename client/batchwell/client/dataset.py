@@ -1,5 +1,6 @@
 """A served dataset, or some of its rows, as a trainer sees it."""
 
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
@@ -47,7 +48,7 @@ def connect(
     """
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be one of {TRANSPORTS}, not {transport!r}.")
-    if timeout is not None and not timeout >= 0:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}.")
     files = Tls.from_argument(tls)
     remote = Remote([Endpoint(each, token, files) for each in parse_addresses(address)], name, transport, timeout)

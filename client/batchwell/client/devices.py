@@ -11,15 +11,23 @@ DeviceArgument = torch.device | str | int | None
 CPU = torch.device("cpu")
 
 
+def parse_device(device: DeviceArgument) -> torch.device | None:
+    """Checks the spelling alone, without touching CUDA."""
+    if device is None:
+        return None
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be None or one of torch's, like 'cpu' or 'cuda:0', not {device!r}.") from None
+
+
 def resolve_device(device: DeviceArgument) -> torch.device:
     """The device meant at this moment, with its index."""
-    wanted = (
-        None if device is None else torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    )
+    wanted = parse_device(device)
     if get_worker_info() is not None:
         if wanted is not None and wanted.type != "cpu":
             warnings.warn(
-                f"A DataLoader's workers yield CPU tensors, so device={device!r} has no effect in them. "
+                f"A DataLoader's workers yield CPU tensors, so device='{wanted}' has no effect in them. "
                 "Iterate over the stream itself to get batches on that device.",
                 stacklevel=1,
             )
@@ -30,7 +38,7 @@ def resolve_device(device: DeviceArgument) -> torch.device:
         return wanted
     if not torch.cuda.is_available() or (wanted.index or 0) >= torch.cuda.device_count():
         raise ValueError(
-            f"device={device!r}, but torch sees {torch.cuda.device_count()} GPUs here. "
+            f"device='{wanted}', but torch sees {torch.cuda.device_count()} GPUs here. "
             "Leave device out to use a GPU where there is one."
         )
     return torch.device("cuda", torch.cuda.current_device() if wanted.index is None else wanted.index)

@@ -6,6 +6,7 @@ and streams in different orders, so two disagree only where neither has even mad
 """
 
 import json
+import multiprocessing
 import os
 from collections import defaultdict
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Ranks(NamedTuple):
     world_size: int = 1
 
 
-_starters_ranks = Ranks()
+_starters_ranks: Ranks | None = None
 _made: defaultdict[str, set[str]] = defaultdict(set)  # for each topic, the values that this process has made
 _verdicts: dict[str, tuple[str, str | None]] = {}  # for each topic, the value compared and how it differed
 
@@ -30,7 +31,20 @@ _verdicts: dict[str, tuple[str, str | None]] = {}  # for each topic, the value c
 def job_ranks() -> Ranks:
     if dist.is_available() and dist.is_initialized():
         return Ranks(dist.get_rank(), dist.get_world_size())
-    return _starters_ranks if get_worker_info() else Ranks()
+    return _starters_ranks if _starters_ranks and get_worker_info() else Ranks()
+
+
+def unknown_rank() -> str | None:
+    """In a worker, say so if it was spawned in a job of several ranks, and nothing has told it which is its own."""
+    is_told = _starters_ranks or (dist.is_available() and dist.is_initialized())
+    world_size = os.environ.get("WORLD_SIZE", "")
+    if is_told or multiprocessing.get_start_method() == "fork" or not world_size.isdecimal() or int(world_size) < 2:
+        return None
+    return (
+        f"WORLD_SIZE is {world_size}, but a spawned DataLoader worker that calls connect itself cannot know its rank, "
+        "so every rank reads the same rows. Make the stream in the trainer's process and keep it on your dataset "
+        "object, or pass rank= and world_size= (0 and 1 if every rank is meant to read all rows)."
+    )
 
 
 def inherit(ranks: Ranks) -> None:

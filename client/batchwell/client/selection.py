@@ -1,5 +1,6 @@
 """Which rows of a served dataset a `Dataset` stands for."""
 
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,8 @@ from batchwell.client.link.endpoint import Upload
 from batchwell.protocol import limits
 from batchwell.protocol.segments import Rows
 from batchwell.v1 import batchwell_pb2 as pb
+
+_FEWEST_FLAGS = 16  # fewer zeros and ones may well be row numbers
 
 
 class Selection:
@@ -78,6 +81,12 @@ def _indices(given: NDArray[Any], size: int) -> Rows:
     for extreme in (int(given.min()), int(given.max())) if given.size else ():
         if not -size <= extreme < size:
             raise IndexError(f"Row {extreme:,} is out of range: the dataset has {size:,} rows.")
+    if len(given) == size >= _FEWEST_FLAGS and (given.min(), given.max()) == (0, 1):
+        warnings.warn(
+            f"These {size:,} zeros and ones are {given.dtype} values, so they pick rows 0 and 1 over and over. "
+            "If they are meant as a mask, pass `values == 1`.",
+            stacklevel=4,
+        )
     indices = given.astype(np.int64)
     indices[indices < 0] += size
     return indices

@@ -10,12 +10,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from batchwell.client import misuse, state
 from batchwell.client.arguments import checked_integer
-from batchwell.client.devices import DeviceArgument, resolve_device
+from batchwell.client.devices import DeviceArgument, parse_device, resolve_device
 from batchwell.client.feeder import Feeder
 from batchwell.client.link.remote import Remote
 from batchwell.client.loaders import starting_iterator
 from batchwell.client.passes import Passes
-from batchwell.client.ranks import Ranks, job_ranks, note_stream, other_data, other_order
+from batchwell.client.ranks import Ranks, job_ranks, note_stream, other_data, other_order, unknown_rank
+from batchwell.client.template import snapshot
 from batchwell.client.transports.runs import Sampling
 from batchwell.protocol.errors import BatchwellError, DatasetChanged
 from batchwell.protocol.steps import Cursor, Deal, LastStep
@@ -61,8 +62,8 @@ class BatchStream(IterableDataset[Any]):
         self._sampling = sampling
         self._batch_size = batch_size
         self._last_step = LastStep.DROP if drop_last else _PADS[pad]
-        self._device = device
-        self._feeder = Feeder(remote, sampling, fields, transform)
+        self._device = parse_device(device)
+        self._feeder = Feeder(remote, sampling, snapshot(fields), transform)
         self._passes = Passes()
         self._data_conflict: str | None = None  # with another rank; kept, since a worker must report it
         self._order_conflict: str | None = None
@@ -155,6 +156,8 @@ class BatchStream(IterableDataset[Any]):
         misuse.check_pass(self, deal, start)
         if deal.worker == 0:
             self._warn_of_other_order()
+            if not self._given_ranks and (complaint := unknown_rank()):
+                warnings.warn(complaint, stacklevel=2)
         for batch, position in self._feeder.epoch(deal, start, resolve_device(self._device)):
             # It stays in this epoch even after its last batch, since other workers may have more.
             self._passes.reached = start.epoch, min(position, deal.rows)

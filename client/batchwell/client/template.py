@@ -71,6 +71,19 @@ class Template:
         return convert
 
 
+def snapshot(node: Any) -> Any:
+    """A copy that later changes to the caller's containers leave alone. It is compiled again for a GPU or a worker."""
+    if _is_leaf(node):
+        return node
+    if dataclasses.is_dataclass(node) and not isinstance(node, type | dict):
+        node = copy.copy(node)  # not made anew, which would run its __post_init__ on the names a second time
+        for key in (field.name for field in dataclasses.fields(node) if field.init):
+            object.__setattr__(node, key, snapshot(getattr(node, key)))
+        return node
+    children, assemble = _split(node)
+    return assemble([snapshot(child) for child in children])
+
+
 def _is_leaf(node: Any) -> bool:
     return node is ROW or isinstance(node, str | Field)
 
