@@ -258,3 +258,11 @@ def test_fifty_gigabytes_are_planned_from_the_header():
     with h5py.File("d.h5", "w") as file:
         file.create_dataset("x", (400_000, 8, 64, 64), "f4", chunks=(1, 8, 64, 64))
     assert plan("d.h5").schema.nbytes == 400_000 * 8 * 64 * 64 * 4
+
+
+def test_linked_files_are_closed_without_the_collector(tmp_path, without_collector):
+    write_hdf5("other.h5", {"g/x": counting(4, 2)})
+    with h5py.File("d.h5", "w") as file:
+        file["g"] = h5py.ExternalLink("other.h5", "/g")
+    same(load("d.h5")["g/x"], counting(4, 2))
+    assert not [file.path for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import weakref
 
 import numpy as np
 import pytest
@@ -144,3 +145,17 @@ def test_nothing_passed_in_memory_is_dropped_quietly(value, complaint):
 def test_datasets_need_names(datasets):
     with pytest.raises(InputError, match=r"name|nothing to serve"):
         recipes_from_values(datasets, ReadOptions())
+
+
+@pytest.mark.parametrize("sample", [(torch.ones(2), 1), {"x": torch.ones(2), "y": 1}])
+def test_a_list_of_samples_is_told_to_collate(sample):
+    with pytest.raises(InputError, match="default_collate"):
+        load_value([sample] * 20)
+
+
+def test_a_plan_lets_go_of_its_arrays_without_the_collector(without_collector):
+    x = counting(4, 2)
+    watched = weakref.ref(x)
+    recipes_from_values({"d": {"group": {"x": x}}}, ReadOptions.parse())[0].plan()
+    del x
+    assert watched() is None

@@ -39,22 +39,20 @@ def describe_tree(tree: Any) -> Contents:
     """An array, or mappings and tuples of them."""
     raws: list[Raw] = []
     left_out: dict[str, str] = {}
-
-    def visit(path: tuple[str, ...], value: Any) -> None:
+    pending: list[tuple[tuple[str, ...], Any]] = [((), tree)]
+    while pending:  # a closure that called itself would be a cycle, and keep the caller's arrays alive
+        path, value = pending.pop()
         if len(path) > _MOST_LEVELS or len(raws) + len(left_out) > _MOST_ENTRIES:
             raise ValueError("it contains itself, or has too many entries to be the fields of a dataset")
         if (children := _children(value, is_root=not path)) is not None:
             if not children and path:
                 left_out["/".join(path)] = "it is empty."
-            for key, child in children:
-                visit((*path, str(key)), child)
-            return
+            pending += [((*path, str(key)), child) for key, child in reversed(children)]
+            continue
         try:
             raws.append(_raw("/".join(path), value))
         except Unservable as reason:
             left_out["/".join(path) or LONE_ARRAY] = str(reason)
-
-    visit((), tree)
     return contents_of(raws, left_out)
 
 
@@ -76,12 +74,24 @@ def _is_array(value: Any) -> bool:
     return bool(getattr(value, "shape", None))
 
 
+def _is_record(value: Any) -> bool:
+    """A dict, or a pair such as an image and its label."""
+    if isinstance(value, list | tuple):
+        return len({tuple(getattr(each, "shape", ())) for each in value}) > 1
+    return isinstance(value, Mapping)
+
+
 def _raw(name: str, value: Any) -> Raw:
     torch = sys.modules.get("torch")  # whoever has a tensor has imported it
     if torch and isinstance(value, torch.Tensor):
         return _from_tensor(name, value)
     if isinstance(value, list | tuple) and value and _is_array(value[0]):
         return _from_samples(name, value)
+    if isinstance(value, list | tuple) and value and _is_record(value[0]):
+        raise Unservable(
+            "it is a list of samples, each with several fields. Stack each field into one array, as "
+            "torch.utils.data.default_collate(samples) does."
+        )
     if hasattr(value, "toarray"):
         raise Unservable(SPARSE)
     if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
@@ -115,7 +125,7 @@ def _from_numpy(name: str, value: Any) -> Raw:
     try:
         values = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
-        raise Unservable(f"it is not one array. Stack its entries, or if {RAGGED}") from None
+        raise Unservable("it is not one array, since its entries differ in shape. Pad them to one shape.") from None
     if values.dtype != object:
         return sliced(name, values.shape, values.dtype, values.__getitem__)
     if not values.ndim:

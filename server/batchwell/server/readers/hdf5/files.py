@@ -48,16 +48,27 @@ def survey(
     enter: Callable[[str, h5py.Group], bool],
 ) -> Survey:
     """Visit every array under each of its names. Both functions may raise `Unservable`."""
-    found = Survey()
-    names_seen = 0
-    is_small = path.stat().st_size <= _MOST_BYTES_SEARCHED
+    walk = _Walk(path, raw_of, enter, is_small=path.stat().st_size <= _MOST_BYTES_SEARCHED)
+    with open_file(path) as file:
+        root = file["/"]
+        walk.visit(root, "", [root.id])
+    return walk.found
 
-    def walk(group: h5py.Group, prefix: str, ancestors: list[Any]) -> None:
-        nonlocal names_seen
-        names_seen += len(group)
-        if names_seen > _MOST_NAMES or len(ancestors) > _MOST_LEVELS:
+
+@dataclass
+class _Walk:
+    path: Path
+    raw_of: Callable[[str, h5py.Dataset], Raw]
+    enter: Callable[[str, h5py.Group], bool]
+    is_small: bool
+    found: Survey = field(default_factory=Survey)
+    names_seen: int = 0
+
+    def visit(self, group: h5py.Group, prefix: str, ancestors: list[Any]) -> None:
+        self.names_seen += len(group)
+        if self.names_seen > _MOST_NAMES or len(ancestors) > _MOST_LEVELS:
             raise InputError(
-                f"{path}: it has over {_MOST_NAMES:,} names, or groups over {_MOST_LEVELS} deep. "
+                f"{self.path}: it has over {_MOST_NAMES:,} names, or groups over {_MOST_LEVELS} deep. "
                 "Save one array for each field, not one for each sample."
             )
         for key in group:
@@ -65,24 +76,22 @@ def survey(
             try:
                 node = _follow(group, key)
                 if isinstance(node, h5py.Dataset):
-                    raw = raw_of(name, node)
-                    found.files.update(dict.fromkeys(_files_of(node)))
-                    found.raws.append(raw)
-                    if part := _unwritten_part(node, is_small):
-                        found.warnings.append(
-                            f"{path}: {part} of {name!r} was never written, and holds only its fill value."
-                        )
+                    self._add(name, node)
                 elif node.id in ancestors:
                     raise Unservable("it is a link back to a group that holds it.")
-                elif isinstance(node, h5py.Group) and enter(name, node):
-                    walk(node, name + "/", [*ancestors, node.id])
+                elif isinstance(node, h5py.Group) and self.enter(name, node):
+                    self.visit(node, name + "/", [*ancestors, node.id])
             except Unservable as reason:
-                found.left_out[name] = str(reason)
+                self.found.left_out[name] = str(reason)
 
-    with open_file(path) as file:
-        root = file["/"]
-        walk(root, "", [root.id])
-    return found
+    def _add(self, name: str, dataset: h5py.Dataset) -> None:
+        raw = self.raw_of(name, dataset)
+        self.found.files.update(dict.fromkeys(_files_of(dataset)))
+        self.found.raws.append(raw)
+        if part := _unwritten_part(dataset, self.is_small):
+            self.found.warnings.append(
+                f"{self.path}: {part} of {name!r} was never written, and holds only its fill value."
+            )
 
 
 def _follow(group: h5py.Group, key: str | bytes) -> Any:
