@@ -1,5 +1,6 @@
 """The contact sheet of `inspect --preview`, on which a wrong axis order is seen at once."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -100,12 +101,18 @@ def _pictures(field: FieldSpec, samples: NDArray[Any]) -> list[Image.Image]:
     return [Image.fromarray(each) for each in pixels]
 
 
+def _in_ascii(text: str) -> str:
+    """Pillow's own font draws every other letter as the same box."""
+    letters = (letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
+    return printable("".join(letters)).encode("ascii", "backslashreplace").decode()
+
+
 def _panel(title: str, pictures: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
     cell_width, cell_height = _SIDE + _GAP, _SIDE + _TEXT_HEIGHT + _GAP
     lines = -(-len(pictures) // _COLUMNS)
     panel = Image.new("RGB", (_GAP + _COLUMNS * cell_width, _GAP + _TEXT_HEIGHT + lines * cell_height), "white")
     pen, font = ImageDraw.Draw(panel), ImageFont.load_default(13)
-    pen.text((_GAP, _GAP // 2), printable(title)[:200], "black", font)
+    pen.text((_GAP, _GAP // 2), _in_ascii(title)[:200], "black", font)
     for index, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
         line, column = divmod(index, _COLUMNS)
         left, top = _GAP + column * cell_width, _GAP + _TEXT_HEIGHT + line * cell_height
@@ -113,7 +120,7 @@ def _panel(title: str, pictures: Sequence[Image.Image], captions: Sequence[str])
         size = max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom))
         resample = Image.Resampling.NEAREST if zoom > 1 else Image.Resampling.BOX
         panel.paste(picture.resize(size, resample), (left, top))
-        text = printable(caption)[:40]
+        text = _in_ascii(caption)[:40]
         while pen.textlength(text, font) > _SIDE:
             text = text[:-1]
         pen.text((left, top + size[1] + 2), text, "black", font)
