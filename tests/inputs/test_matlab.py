@@ -128,6 +128,37 @@ def test_train_and_test_in_one_file():
     assert data.plan.left_out["Xte"].endswith("d.mat:Xte,yte")
 
 
+@since_v5
+@pytest.mark.parametrize("features", [4, 100])
+@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(
+    "splits",
+    [("{}Train", "{}Val", "{}Test"), ("tr_{}", "va_{}", "te_{}"), ("{}", "{}val", "{}_test")],
+    ids=lambda splits: splits[-1],
+)
+def test_each_split_is_served_by_the_source_that_is_named(version, features, classes, turned, splits):
+    sets = [
+        {split.format("X"): doubles(rows, features) + rows, split.format("Y"): doubles(rows, classes)}
+        for split, rows in zip(splits, (30, 9, 9), strict=True)
+    ]
+    write_mat("d.mat", {name: x.T if turned else x for arrays in sets for name, x in arrays.items()}, version)
+    reasons = plan("d.mat").left_out
+    for arrays in sets:
+        first = next(iter(arrays))
+        data = load(reasons[first].split()[-1] if arrays is not sets[0] else "d.mat")
+        assert set(data) == set(arrays)
+        assert not data.plan.warnings
+        for name, values in arrays.items():
+            same(data[name], values)
+        same(load(f"d.mat:{first}")[first], arrays[first])
+
+
+def test_views_of_the_same_samples_are_not_splits():
+    data = load(write_mat("d.mat", {"X": doubles(30, 4), "Xtr": doubles(30, 2), "X2": doubles(30, 7)}))
+    assert (data.rows, len(data)) == (30, 3)
+
+
 def test_a_vote_that_small_arrays_win_warns():
     variables = {"X": doubles(30, 4), "y": doubles(30, 1), "mean": doubles(1, 4), "std": doubles(1, 4)}
     assert "4 or 30 samples" in plan(write_mat("d.mat", variables)).warnings[0]

@@ -36,10 +36,10 @@ def lay_out(
     warnings = []
     if not at_either_end and default is None and (found := _images_with_samples_last(arrays, given)):
         name, labels = found
-        for other, array in arrays.items():  # masks, say, lie as the images do
-            if other not in given and len(array.shape) > 2 and array.shape[-1] == arrays[name].shape[-1]:
+        counts = _counts_of_labelled(arrays[name].shape, arrays)
+        for other, array in arrays.items():  # masks, say, lie as the images do, and so do 1×N labels
+            if other not in given and array.shape[-1] in counts and (len(array.shape) > 2 or array.shape[0] == 1):
                 ends[other] = [LAST]
-        ends[labels] = [FIRST if arrays[labels].shape[0] > 1 else LAST]
         warnings.append(
             f"{name!r} ({format_shape(arrays[name].shape)}) is read with its samples last, to match "
             f"{labels!r}. If that is wrong: --sample-axis first"
@@ -82,6 +82,14 @@ def sample_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[1:] if axis == FIRST else shape[:-1]
 
 
+def end_that_varies(shapes: set[tuple[int, ...]]) -> int | None:
+    """The end at which the shapes differ, if they agree everywhere else."""
+    for end in (FIRST, LAST) if len(shapes) > 1 else ():
+        if len({sample_shape(shape, end) for shape in shapes}) == 1:
+            return end
+    return None
+
+
 def format_shape(shape: tuple[int, ...]) -> str:
     return "×".join(map(str, shape)) or "a single value"
 
@@ -107,16 +115,24 @@ def _images_with_samples_last(arrays: Mapping[str, Array], given: Mapping[str, i
     rest = {other: array for other, array in arrays.items() if other != name}
     if name in given or not is_pictorial or shape[-1] <= _MOST_CHANNELS or shape[-1] == shape[0]:
         return None
-    if any(array.shape[0] == shape[0] and array.shape[-1] != shape[-1] for array in rest.values()):
+    counts = _counts_of_labelled(shape, arrays)
+    if any(array.shape[0] == shape[0] and array.shape[-1] not in counts for array in rest.values()):
         return None
-    for other, array in rest.items():
-        # A plain vector of floats or names is more likely to list a cube's bands.
-        is_labels = array.shape in ((shape[-1], 1), (1, shape[-1])) or (
-            array.shape == shape[-1:] and array.dtype.is_integer and not array.classes
-        )
-        if is_labels and other not in given:
-            return name, other
-    return None
+    labels = (other for other, array in rest.items() if other not in given and _is_labels(array, shape[-1]))
+    return next(((name, other) for other in labels), None)
+
+
+def _counts_of_labelled(shape: tuple[int, ...], arrays: Mapping[str, Array]) -> set[int]:
+    """The last axis of these images, and of others like them that have labels of their own, as a test set has."""
+    counts = {array.shape[-1] for array in arrays.values() if array.shape[:-1] == shape[:-1]}
+    return {shape[-1]} | {count for count in counts if any(_is_labels(array, count) for array in arrays.values())}
+
+
+def _is_labels(array: Array, count: int) -> bool:
+    """A plain vector of floats or names is more likely to list a cube's bands."""
+    return array.shape in ((count, 1), (1, count)) or (
+        array.shape == (count,) and array.dtype.is_integer and not array.classes
+    )
 
 
 def _doubts_about(rows: int, votes: Counter[int], lengths: dict[str, set[int]], largest: str) -> list[str]:

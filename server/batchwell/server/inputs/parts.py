@@ -1,17 +1,28 @@
 """From the shards of one SOURCE to columns of one length."""
 
 import math
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.inputs.casting import common_type
 from batchwell.server.inputs.columns import Column, Piece, Remarks, Shard
-from batchwell.server.inputs.layout import AXES, FIRST, LAST, Layout, format_shape, lay_out, sample_shape
+from batchwell.server.inputs.layout import (
+    AXES,
+    FIRST,
+    LAST,
+    Layout,
+    end_that_varies,
+    format_shape,
+    lay_out,
+    sample_shape,
+)
 from batchwell.server.inputs.selection import Selection, groups_of, select
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.inputs.source import Location
+from batchwell.server.inputs.splits import counterparts
 from batchwell.server.readers.interface import Array
 
 _MOST_NAMES_QUOTED = 8
@@ -54,15 +65,17 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
 
     at_either_end = first.contents.samples_at_either_end
     given = _ends_that_vary(selection, list(selections.values())) if at_either_end else {}
-    if given:
-        name = max(given, key=lambda name: math.prod(selection.arrays[name].shape))
-        expected_rows = selection.arrays[name].shape[given[name]]
-    elif len(part.shards) > 1:
-        expected_rows = None
+    if at_either_end and not settings.sample_axis.default:
+        given = _ends_of_splits(selection, first.contents.arrays) | given
+    largest = max(given, key=lambda name: math.prod(selection.arrays[name].shape), default=None)
     names = list(selection.arrays)
     for name in names:
         if end := settings.sample_axis.of(field_name(name, names), name):
             given[name] = AXES[end]
+    if largest is not None:
+        expected_rows = selection.arrays[largest].shape[given[largest]]
+    elif len(part.shards) > 1:
+        expected_rows = None
     layout = lay_out(
         selection.arrays,
         at_either_end=at_either_end,
@@ -97,6 +110,8 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         for name, axis in layout.axes.items()
     ]
     remarks.notes += _notes_on_axes(columns, first)
+    if not at_either_end and not settings.sample_axis.default:
+        remarks.notes += _notes_on_last_axes(selection, layout, lambda name: field_name(name, names))
     remarks.warnings += _doubts_about_fields(columns, part.label)
     return Table(rows, columns, remarks)
 
@@ -111,12 +126,22 @@ def nothing_to_serve(label: str, left_out: dict[str, str]) -> str:
 def _ends_that_vary(first: Selection, selections: list[Selection]) -> dict[str, int]:
     """Where shards differ at one end of an array, that end holds the samples."""
     ends = {}
-    for name, array in first.arrays.items():
-        shapes = {each.arrays[name].shape for each in selections if name in each.arrays}
-        for end in (FIRST, LAST):
-            if len(shapes) > 1 and {sample_shape(shape, end) for shape in shapes} == {sample_shape(array.shape, end)}:
-                ends[name] = end
+    for name in first.arrays:
+        if (
+            end := end_that_varies({each.arrays[name].shape for each in selections if name in each.arrays})
+        ) is not None:
+            ends[name] = end
     return ends
+
+
+def _ends_of_splits(selection: Selection, arrays: Sequence[Array]) -> dict[str, int]:
+    """Likewise where an array's train and test versions differ. In a vote, the features that they share would win."""
+    shapes = {array.name: array.shape for array in arrays if math.prod(array.shape) > max(array.shape, default=1)}
+    ends: dict[str, int] = {}
+    for names in counterparts(shapes):
+        if (end := end_that_varies({shapes[name] for name in names})) is not None:
+            ends |= dict.fromkeys(names, end)
+    return {name: ends[array.name] for name, array in selection.arrays.items() if array.name in ends}
 
 
 def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Remarks) -> dict[str, str]:
@@ -152,11 +177,19 @@ def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Re
         return part.location.selecting(",".join(items) if is_short else cover[wanted])
 
     reasons = {}
+    split_of = {name: split for splits in counterparts(selection.arrays) for name, split in splits.items()}
     for rows, names in by_rows.items():
+        # Validation and test sets are often equally long.
+        are_splits = all(name in split_of for name in names)
+        companions = defaultdict(list)
         for name in names:
-            reasons[name] = (
-                f"it has {rows:,} row{'s' * (rows > 1)}, not {layout.rows:,}. To serve it: {source_of(names, name)}"
-            )
+            companions[split_of[name] if are_splits else None].append(name)
+        for together in companions.values():
+            for name in together:
+                reasons[name] = (
+                    f"it has {rows:,} row{'s' * (rows > 1)}, not {layout.rows:,}. "
+                    f"To serve it: {source_of(together, name)}"
+                )
         if abs(rows - layout.rows) <= max(layout.rows / 100, 1) and layout.rows > 20:
             remarks.warnings.append(
                 f"{part.label}: {names[0]!r} has {rows:,} rows but {served[0]!r} has {layout.rows:,}, "
@@ -218,6 +251,20 @@ def _notes_on_axes(columns: list[Column], shard: Shard) -> list[str]:
         f"A sample of {column.name!r} is {format_shape(column.shape)}, in MATLAB's axis order. "
         f"--axes hdf5 gives h5py's {format_shape(column.shape[::-1])}."
     ]
+
+
+def _notes_on_last_axes(selection: Selection, layout: Layout, field_name: Callable[[str], str]) -> list[str]:
+    """Point out where a lone field and a left-out array would match if one were turned, as 1×N labels are."""
+    shapes = {name: array.shape for name, array in selection.arrays.items() if not array.classes}
+    turnable = [(name, layout.rows) for name in layout.others]
+    if len(layout.axes) == 1:
+        turnable += [(name, rows) for name in layout.axes for rows in set(layout.others.values())]
+    return [
+        f"{name!r} is {format_shape(shapes[name])}. If its {rows:,} samples lie on the last axis: "
+        f"--sample-axis {shlex.quote(f'{field_name(name)}=last')}"
+        for name, rows in turnable
+        if name in shapes and shapes[name][-1] == rows > 1
+    ][:_MOST_NAMES_QUOTED]
 
 
 def _doubts_about_fields(columns: list[Column], label: str) -> list[str]:

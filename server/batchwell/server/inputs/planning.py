@@ -47,7 +47,8 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
     left_out = [(array, why) for array, why in remarks.left_out.items() if array not in schema.by_name]
     if len(left_out) > _MOST_LEFT_OUT:
         remarks.notes.append(f"{len(left_out):,} arrays are left out. The first {_MOST_LEFT_OUT:,} are listed.")
-    files = (path for shard in shards for path in (shard.path, *shard.contents.files))
+    files = [shard.path for shard in shards if shard.path and not shard.path.is_dir()]
+    files += [path for shard in shards for path in shard.contents.files]
     return Plan(
         name,
         schema,
@@ -55,7 +56,7 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
         {as_text(array): as_text(why) for array, why in left_out[:_MOST_LEFT_OUT]},
         remarks.notes,
         remarks.warnings,
-        tuple(path for path in dict.fromkeys(files) if path and not path.is_dir()),
+        tuple(dict.fromkeys(files)),
     )
 
 

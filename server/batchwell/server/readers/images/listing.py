@@ -14,6 +14,8 @@ from batchwell.server.readers.images.decoder import SIGNATURE_BYTES, is_image
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".ppm", ".pgm", ".pbm")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
 _SPLIT_NAME = re.compile(r"(.*[-_ ])?(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)([-_ ]?set|\d*)", re.I)
+_IMAGES_NAME = re.compile(r"(jpeg)?images?|imgs?", re.I)
+_MASKS_NAME = re.compile(r"masks?|labels?|annotations?|segmentation\w*|gt", re.I)
 
 
 @dataclass
@@ -41,7 +43,9 @@ def list_images(folder: Path, label_from_name: str | None) -> Listing:
         advice = ""
         if others:
             example = Path(min(others))
-            advice = f" To serve files end to end, give a pattern: 'NAME={example.parent}/*{example.suffix}'"
+            alike = {os.path.dirname(path) for path in others if path.endswith(example.suffix)}
+            where = example.parent if len(alike) == 1 else f"{folder}/**"
+            advice = f" To serve files end to end, give a pattern: 'NAME={where}/*{example.suffix}'"
         raise InputError(f"{folder}: there are no images in this folder.{advice}")
 
     if label_from_name:
@@ -66,9 +70,32 @@ def list_images(folder: Path, label_from_name: str | None) -> Listing:
             f"The subfolders {', '.join(splits[:3])} look like splits of the data, and not like classes. "
             f"To serve them apart: {sources}"
         )
+    if listing.classes and not label_from_name:
+        listing.warnings += _warnings_on_masks(folder, listing.classes)
+        listing.notes += _notes_on_numbers(listing.classes)
     if others:
         listing.notes.append(f"{_some(others, 'other file')} skipped.")
     return listing
+
+
+def _warnings_on_masks(folder: Path, names: Sequence[str]) -> Iterator[str]:
+    if (masks := next(filter(_MASKS_NAME.fullmatch, names), None)) and (
+        images := next(filter(_IMAGES_NAME.fullmatch, names), None)
+    ):
+        yield (
+            f"The subfolders {images} and {masks} look like two fields, and not like classes. To pair their files "
+            f"in order: 'NAME/image={folder / images}' 'NAME/mask={folder / masks}'"
+        )
+
+
+def _notes_on_numbers(names: Sequence[str]) -> Iterator[str]:
+    if all(map(str.isdecimal, names)) and (numbers := sorted(names, key=int)) != names:
+        code, name = next((code, name) for code, name in enumerate(names) if name != numbers[code])
+        listing = ",".join(numbers) if len(numbers) <= 20 else f"{numbers[0]},{numbers[1]},..."
+        yield (
+            f"By default class folders are sorted as text, as in torchvision, which gives {name!r} the code {code}. "
+            f"--classes label={listing} sorts them as numbers."
+        )
 
 
 def _scan(folder: str, others: list[str]) -> tuple[list[str], list[str]]:

@@ -28,7 +28,8 @@ _PANDAS_INDEX = "it is the index that pandas saved, and not data. To serve it, s
 _NOT_CLASSES = {
     r"\d{1,4}([-/. ])(\d\d?|[A-Z][a-z]{2})\1\d{2,4}|\d\d?:\d\d": "dates or times",
     r"[-+]?\d+[.,]\d+ ?[^\d\s.,-]+$": "numbers with units",
-    r"\[ ?[-+]?\d": "lists",
+    r"[\[(]+ *[-+]?\d|([-+]?\d[\d.e+-]*[ ,;]+){3}": "lists",
+    r"[-+]?\d*\.\d+[dD][-+]\d+$": "numbers with Fortran's D for an exponent",
 }
 
 Part = tuple[int, Iterator[pa.RecordBatch]]  # a first row, and batches that are read only when drawn

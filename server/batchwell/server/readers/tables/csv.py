@@ -52,6 +52,8 @@ class _Profile:
     readings: frozenset[Reading] = EVERY_READING
     missing: int = 0  # if it is read as numbers
     amounts: int = 0  # cells that are meant as numbers
+    marks: set[str] = field(default_factory=set)  # in cells that can be read with either decimal mark
+    has_long_integers: bool = False
     strays: list[tuple[int, int, str]] = field(default_factory=list)  # a chunk's line, a row in it, the cell
 
 
@@ -109,6 +111,8 @@ def _describe(path: Path, encoding: str, options: ReadOptions) -> Contents:
             left_out[name] = _INDEX
         elif reading := _choose_reading(profile.readings, mark):
             readings[name], counts[name] = reading, (rows, profile.missing)
+            if profile.has_long_integers:
+                layout.warnings.append(f"{name!r} has integers too long for int64, so it is rounded to float64.")
         elif 2 * profile.amounts > rows - profile.missing and name not in listed:
             left_out[name] = _why_not_numbers(name, profile, first_rows)
             layout.warnings.append(f"{name!r} is not served: {left_out[name]}")
@@ -145,8 +149,13 @@ def _survey(file: _File) -> _Survey:
             amounts, stray = 0 if BOOLEAN in readings else len(column) - missing, None
             if not readings:
                 amounts, stray = csv_cells.count_amounts(column)
+            is_ambiguous = csv_cells.is_ambiguous(readings)
+            marks = csv_cells.marks_in(column) if is_ambiguous else set()
+            has_long_integers = is_ambiguous and csv_cells.has_long_integers(column)
             with lock:
                 profile.readings &= readings
+                profile.marks |= marks
+                profile.has_long_integers |= has_long_integers
                 profile.missing += missing
                 profile.amounts += amounts
                 profile.strays += [(chunk[0], *stray)] if stray else []
@@ -178,11 +187,10 @@ def _decimal_mark(layout: Layout, profiles: Mapping[str, _Profile]) -> str:
     proven, doubtful = set(), {}
     for name, profile in profiles.items():
         marks = {reading.mark for reading in profile.readings - {BOOLEAN}}
-        whole_with = {reading.mark for reading in profile.readings if reading.type == "int64"}
         if len(marks) == 1:
             proven |= marks
-        elif marks and len(whole_with) < 2:
-            doubtful[name] = "." if whole_with == {","} else ","  # the one that its cells hold
+        elif marks and profile.marks:
+            doubtful[name] = min(profile.marks)
     if len(proven) == 1:
         return proven.pop()
     mark = "," if layout.separator == ";" and "," in doubtful.values() else "."

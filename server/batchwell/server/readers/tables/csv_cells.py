@@ -60,6 +60,20 @@ def readings_of(cells: pa.Array) -> tuple[frozenset[Reading], int]:
     return frozenset(readings), cells.null_count
 
 
+def marks_in(cells: pa.Array) -> set[str]:
+    return {mark for mark in _OTHER_MARK if pc.any(pc.match_substring(cells, mark)).as_py()}
+
+
+def has_long_integers(cells: pa.Array) -> bool:
+    """As 64-bit hashes are, which int64 cannot hold."""
+    return bool(pc.any(_matches(_tidy(cells, MISSING_NUMBER), "[-+]?[0-9]{19,}")).as_py())
+
+
+def is_ambiguous(readings: frozenset[Reading]) -> bool:
+    """Whether either decimal mark would do, though the cells are not plain integers."""
+    return {Reading("float64", mark) for mark in _OTHER_MARK} <= readings and not readings >= _INTEGERS
+
+
 def as_numbers(cells: pa.Array, reading: Reading) -> pa.Array:
     if reading.mark == "." and (numbers := _plain(cells, reading.type)) is not None:
         return numbers

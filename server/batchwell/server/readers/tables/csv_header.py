@@ -67,6 +67,8 @@ def find_header(rows: Sequence[Row], width: int) -> Found:
         if width == 1:  # where titles are as wide as the table
             best = [row for row in top if rank(row) == rank(best)][-1]
         first = top.index(best) + 1
+        if _names_an_index(top[max(first - 2, 0) : first + 1]):
+            first += 1
         while first < len(top) and (top[first].is_comment or _is_units(top[first], numeric)):
             first += 1
         has_fractions = any(is_number(cell) and not cell.isdigit() for cell in best.cells)
@@ -110,6 +112,11 @@ def _is_word(cell: str) -> bool:
 def _is_units(row: Row, numeric: Sequence[int]) -> bool:
     words = sum(_is_word(row.cells[index]) for index in numeric if index < len(row.cells))
     return words > 1 and not any(map(is_amount, row.cells))
+
+
+def _names_an_index(rows: Sequence[Row]) -> bool:
+    """Below two levels of column names, as groupby().agg() gives, pandas puts the index's name on its own row."""
+    return len(rows) == 3 and not (rows[0].cells[0] or rows[1].cells[0]) and rows[2].filled == rows[2].cells[:1]
 
 
 def _heads_an_index(row: Row, below: Sequence[Row]) -> bool:
