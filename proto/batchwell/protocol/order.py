@@ -15,6 +15,7 @@ Indices = NDArray[np.int64]
 # Feistel rounds mix a small domain poorly, and sorting it is cheap.
 _MOST_SORTED = 1 << 14
 _ROUND_PAIRS = 4
+_CACHED_POSITIONS = 1 << 13  # so many at once stay in a core's cache through all the rounds
 
 
 def derive_key(purpose: str, *numbers: int) -> int:
@@ -41,7 +42,9 @@ def permute(size: int, key: int, positions: Indices) -> Indices:
     if size <= _MOST_SORTED:
         return _sorted_permutation(size, key)[positions]
     network = _feistel_network(size, key)
-    values = network.apply(positions)
+    values = np.empty(len(positions), np.int64)
+    for start in range(0, len(positions), _CACHED_POSITIONS):
+        values[start : start + _CACHED_POSITIONS] = network.apply(positions[start : start + _CACHED_POSITIONS])
     # The network's domain is a little larger than `size`: follow a stray value's cycle back into range.
     strays = np.flatnonzero(values >= size)
     while strays.size:

@@ -124,13 +124,13 @@ class Server:
         if os.getpid() != self._owner:  # a forked child
             return
         atexit.unregister(self.close)
-        self._pipe.close()
         self._process.terminate()
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+        self._pipe.close()  # last, or the server would get the signal while stopping over a closed pipe
 
     def _hand_over(self, stored: "list[Stored]") -> None:
         self._pipe.send([each.description for each in stored])

@@ -35,7 +35,7 @@ class Buffers:
 
     def _keep(self, memory: Bytes) -> None:
         idle = self._idle.setdefault(memory.size, deque())
-        if not idle or sum(size * len(each) for size, each in self._idle.copy().items()) < _MOST_IDLE_BYTES:
+        if len(idle) < 2 or sum(size * len(each) for size, each in self._idle.copy().items()) < _MOST_IDLE_BYTES:
             idle.append(memory)
 
 

@@ -4,10 +4,12 @@
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchwell.client.fields import torch_dtype
@@ -38,29 +40,30 @@ def as_samples(data: Tensor, spec: FieldSpec) -> Tensor:
 
 class HostDelivery:
     def __init__(self, device: torch.device, columns: Sequence[FieldSpec]) -> None:
-        self._device = device
-        self._columns = columns
+        self._layouts = [(spec.dtype.carrier, spec.shape, _tensor_maker(spec, device)) for spec in columns]
         self._buffers = Buffers()
 
     def allocate(self, rows: int, row_bytes: int) -> Bytes:
         return self._buffers.allocate(rows, row_bytes)
 
-    def stage(self, block: Block) -> Block:
-        return block
-
-    def batches(self, staged: Block) -> Iterator[Columns]:
-        spans = list(itertools.pairwise(itertools.accumulate(staged.batch_sizes, initial=0)))
+    def stage(self, block: Block) -> Iterator[Columns]:
+        spans = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(block.batch_sizes, initial=0))))
         columns = []
-        for spec, data in zip(self._columns, staged.columns, strict=True):
-            samples = data.view(spec.dtype.carrier).reshape(len(data), *spec.shape)
+        for (carrier, shape, make_tensor), data in zip(self._layouts, block.columns, strict=True):
+            samples = np.ndarray((len(data), *shape), carrier, data)
             # Sliced in NumPy, a tensor's storage is its own batch and no more, so saving it saves only that.
-            tensors = [torch.from_numpy(samples[start:stop]) for start, stop in spans]
-            if samples.dtype.name != spec.dtype.name:
-                tensors = [tensor.view(torch_dtype(spec.dtype)) for tensor in tensors]
-            if self._device.type != "cpu":
-                tensors = [tensor.to(self._device) for tensor in tensors]
-            columns.append(tensors)
+            columns.append(map(make_tensor, [samples[span] for span in spans]))
+        # Lazily, so that each tensor is made in the mode in which it is asked for, such as inference mode.
         return zip(*columns, strict=True)
+
+    def batches(self, staged: Iterator[Columns]) -> Iterator[Columns]:
+        return staged
+
+
+def _tensor_maker(spec: FieldSpec, device: torch.device) -> Callable[[NDArray[Any]], Tensor]:
+    if device.type == "cpu" and spec.dtype.carrier.name == spec.dtype.name:
+        return torch.from_numpy
+    return lambda samples: torch.from_numpy(samples).view(torch_dtype(spec.dtype)).to(device)
 
 
 class GpuDelivery:
@@ -96,5 +99,6 @@ class GpuDelivery:
         for spec in self._columns:
             data = uploaded.pop(0)
             data.record_stream(stream)  # or the side stream could reuse it before the copies are made
-            columns.append([part.clone() for part in as_samples(data, spec).split_with_sizes(sizes)])
+            with torch.inference_mode(False):  # later batches may be asked for outside it
+                columns.append([part.clone() for part in as_samples(data, spec).split_with_sizes(sizes)])
         return zip(*columns, strict=True)

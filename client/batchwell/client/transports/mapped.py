@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from batchwell.protocol.segments.gpu import GpuSegment
 
 # Large enough to spread the cost of a hand-over between threads, small enough to stay in cache.
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 8 << 20
 _BLOCKS_AHEAD = 2
 
 

@@ -19,7 +19,7 @@ from batchwell.protocol.segments import Rows
 from batchwell.protocol.steps import Cursor, Deal
 from batchwell.v1 import batchwell_pb2 as pb
 
-_RUN_ROWS = 1 << 16
+_RUN_ROWS = 1 << 18
 _RUN_STEPS = 1 << 12
 _RUN_BYTES = 16 << 20
 

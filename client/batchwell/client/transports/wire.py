@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchwell.client.link.background import ahead
@@ -14,10 +15,14 @@ from batchwell.protocol.frames import Block
 from batchwell.protocol.schema import FieldSpec
 
 _RUNS_AHEAD = 2  # so that the link is busy while a request is on its way
+_LARGE_BLOCK_BYTES = 24 << 20
 
 
 def wire_batches(runs: Runs, columns: Sequence[FieldSpec], device: torch.device) -> Iterator[Columns]:
     delivery = delivery_to(device, columns)
+    # gRPC allocates afresh for each frame. Once glibc has seen a block this large freed, as it soon does in most
+    # trainers, it keeps that memory between frames instead of faulting it in again. Nothing is touched here.
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     def receive(fetch: Callable[[], list[Block]]) -> deque[Any]:
         return deque(map(delivery.stage, fetch()))

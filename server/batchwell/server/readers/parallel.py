@@ -56,5 +56,6 @@ def in_parallel(work: Callable[[Item], object], items: Iterable[Item]) -> None:
                 helper.join()
         finally:
             _spare_cores.acquire()
+    del assist  # these functions refer to each other, which would keep the caller's arrays alive
     if failures:
         raise failures[0]

@@ -1,6 +1,5 @@
 """From a request to its frames. A request is checked at once; each frame is made when it is asked for."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -25,17 +24,17 @@ def stream_frames(dataset: Served, request: pb.StreamBatchesRequest, arrays: Arr
     count = deal.count(request.position)
     if request.HasField("steps"):
         count = min(count, request.steps)
-    batch_bytes = _checked_batch_bytes(columns, max(deal.sizes(request.position, min(count, 1)), default=0))
+    batch_bytes = _checked_batch_bytes(columns, sum(deal.sizes(request.position, min(count, 1))))
     per_block = max(min(limits.FRAME_BYTES // max(batch_bytes, 1), PIECE_ROWS // deal.batch_size), 1)
+    if not count:
+        return iter(())
+    total = (count - 1) * deal.batch_size + sum(deal.sizes(request.position + (count - 1) * deal.round_rows, 1))
+    rows = _RowWindow(lambda start, stop: rows_at(deal.positions(request.position, start, stop)), total)
 
     def frames() -> Iterator[bytes]:
         for done in range(0, count, per_block):
-            position = request.position + done * deal.round_rows
-            sizes = deal.sizes(position, min(per_block, count - done))
-            yield from _block_frames(dataset.segment, columns, sizes, functools.partial(block_rows, position))
-
-    def block_rows(position: int, start: int, stop: int) -> Rows:
-        return rows_at(deal.positions(position, start, stop))
+            sizes = deal.sizes(request.position + done * deal.round_rows, min(per_block, count - done))
+            yield from _block_frames(dataset.segment, columns, sizes, rows, done * deal.batch_size)
 
     return frames()
 
@@ -47,24 +46,31 @@ def read_frames(dataset: Served, request: pb.ReadRowsRequest) -> Iterator[bytes]
     rows = np.array(request.rows, np.uint64)
     _check_row(dataset, int(rows.max()))
     _checked_batch_bytes(columns, len(rows))
-    return _block_frames(dataset.segment, columns, [len(rows)], lambda a, b: rows[a:b].view(np.int64))
+    return _block_frames(dataset.segment, columns, [len(rows)], lambda a, b: rows[a:b].view(np.int64), 0)
+
+
+class _RowWindow:
+    """A stream's row numbers by their index in it, computed many at a time since a few cost nearly as much."""
+
+    def __init__(self, compute: Callable[[int, int], Rows], total: int) -> None:
+        self._compute, self._total = compute, total
+        self._start, self._rows = 0, np.empty(0, np.int64)
+
+    def __call__(self, start: int, stop: int) -> Rows:
+        if start < self._start or stop > self._start + len(self._rows):
+            self._start, self._rows = start, self._compute(start, min(start + PIECE_ROWS, self._total))
+        return self._rows[start - self._start : stop - self._start]
 
 
 def _block_frames(
-    segment: Segment, columns: Sequence[FieldSpec], sizes: list[int], rows_of: Callable[[int, int], Rows]
+    segment: Segment, columns: Sequence[FieldSpec], sizes: list[int], rows_of: Callable[[int, int], Rows], first: int
 ) -> Iterator[bytes]:
+    """The block whose rows are `rows_of(first, first + sum(sizes))`."""
     names = [column.name for column in columns if column is not ROW_NUMBERS]
-
-    def rows_read_ahead(start: int, stop: int) -> Rows:
-        rows = rows_of(start, stop)
-        segment.read_ahead(names, rows)
-        return rows
-
-    # Most blocks are small enough to have all their row numbers computed once, for every column.
-    block_rows = rows_read_ahead(0, sum(sizes)) if sum(sizes) <= PIECE_ROWS else None
+    segment.read_ahead(names, rows_of(first, first + min(sum(sizes), PIECE_ROWS)))
 
     def fill(piece: Piece, out: Bytes) -> None:
-        rows = rows_read_ahead(piece.start, piece.stop) if block_rows is None else block_rows[piece.start : piece.stop]
+        rows = rows_of(first + piece.start, first + piece.stop)
         if piece.column is ROW_NUMBERS:
             out[:] = rows.view(np.uint8).reshape(out.shape)
         else:
@@ -121,9 +127,9 @@ def _epoch_order(
             indices = order.drawn(shares, request.seed, request.epoch, indices)
         elif request.shuffle:
             indices = order.shuffled(len(selection), request.seed, request.epoch, indices)
-        if isinstance(selection, range):
-            return selection.start + selection.step * indices
-        return selection[indices]
+        if not isinstance(selection, range):
+            return selection[indices]
+        return indices if selection == range(len(selection)) else selection.start + selection.step * indices
 
     return rows_at
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Executor
@@ -16,6 +17,8 @@ from batchwell.server.serving.refusal import invalid
 from batchwell.v1 import batchwell_pb2 as pb
 
 Send = Callable[[bytes], Awaitable[None]]
+
+_FRAMES_AT_ONCE = 3  # handing one frame between threads costs about as much as gathering it
 
 
 class Service:
@@ -73,13 +76,18 @@ class Service:
         return pb.ReportProgressResponse()
 
     async def _stream(self, dataset: Served, frames: Iterator[bytes], send: Send) -> None:
-        # One frame at a time: a stalled trainer holds one frame and no thread, and a greedy one queues for
+        # A few frames at a time: a stalled trainer holds those and no thread, and a greedy one queues for
         # the gatherers behind everyone else.
         loop = asyncio.get_running_loop()
         with self.activity.stream():
-            while frame := await loop.run_in_executor(self._gatherers, next, frames, b""):
-                await send(frame)
-                self.activity.sent_bytes[dataset.description.name] += len(frame)
+            while some := await loop.run_in_executor(self._gatherers, _next_few, frames):
+                for frame in some:
+                    await send(frame)
+                    self.activity.sent_bytes[dataset.description.name] += len(frame)
+
+
+def _next_few(frames: Iterator[bytes]) -> list[bytes]:
+    return list(itertools.islice(frames, _FRAMES_AT_ONCE))
 
 
 def _release() -> str:
