@@ -1,4 +1,4 @@
-"""uint8 to normalised float32 with crop and flip, beside torchvision-style transforms of each sample in a DataLoader."""
+"""uint8 to normalised float32 with crop and flip, beside torchvision-style per-sample transforms in a DataLoader."""
 
 import functools
 from collections.abc import Iterable

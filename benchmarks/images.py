@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from batchwell.server.inputs import ReadOptions, recipes_from_sources
-from batchwell.server.readers.parallel import CORES
+from batchwell.server.parallel import CORES
 from batchwell.server.storage import store
 
 RUNS = 3

@@ -18,7 +18,7 @@ import hdf5plugin
 import numpy as np
 
 from batchwell.server.inputs import ReadOptions, recipes_from_sources
-from batchwell.server.readers.parallel import CORES
+from batchwell.server.parallel import CORES
 from batchwell.server.storage import store
 from benchmarks.harness import interleaved, show
 

@@ -1,7 +1,9 @@
+import gc
 import os
 import signal
 import socket
 import threading
+import weakref
 
 import numpy as np
 import psutil
@@ -79,3 +81,15 @@ def test_an_unguarded_script_runs_once_and_its_server_ends_with_it(ending):
             print(file=owner.stdin, flush=True)
         owner.wait(30)
         eventually(lambda: has_ended(server))
+
+
+def test_the_callers_arrays_are_let_go_at_once():
+    values = np.ones((20, 1 << 20), np.uint8)
+    alive = weakref.ref(values)
+    gc.disable()
+    try:
+        with serve({"data": {"x": values}}, device="cpu"):
+            del values
+            assert alive() is None
+    finally:
+        gc.enable()

@@ -85,3 +85,10 @@ def test_rows_can_be_read_at_once(small):
     assert small.subset(slice(None, None, -400)).read(ROW).tolist() == [999, 599, 199]
     with pytest.raises(IndexError, match="Row 1,000 is out of range"):
         small[1000]
+
+
+def test_a_batch_taken_in_inference_mode_leaves_later_ones_trainable(small):
+    batches = iter(small.batches(4, "x", device="cpu"))
+    with torch.inference_mode():
+        next(batches)
+    assert not next(batches).is_inference()

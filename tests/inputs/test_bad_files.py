@@ -18,7 +18,7 @@ import safetensors.numpy
 import torch
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.readers.parallel import CORES, in_parallel
+from batchwell.server.parallel import CORES, in_parallel
 from tests.inputs.support import Loaded, load, plan, refusal, same
 from tests.inputs.writers import counting, write_hdf5, write_idx, write_mat
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from batchwell.server.readers import parallel
+from batchwell.server import parallel
 from batchwell.server.readers.hdf5 import helpers
 from tests.inputs.support import load, plan, refusal, same
 from tests.inputs.writers import counting, write_hdf5

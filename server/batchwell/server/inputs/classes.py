@@ -16,9 +16,9 @@ from batchwell.protocol.schema import Schema
 from batchwell.server.inputs.casting import UnfitValue, as_numbers
 from batchwell.server.inputs.columns import Column, Piece
 from batchwell.server.inputs.layout import format_shape
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.formats import blamed_on
 from batchwell.server.readers.interface import MOST_CLASS_BYTES, MOST_CLASSES, Target, Unservable
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import Region, shape_of
 
 _MOST_NAMES_QUOTED = 5

@@ -16,9 +16,9 @@ from batchwell.server.inputs.casting import UnfitValue, as_numbers, cast
 from batchwell.server.inputs.columns import Piece, Shard
 from batchwell.server.inputs.fields import Field
 from batchwell.server.inputs.layout import FIRST
+from batchwell.server.parallel import in_parallel
 from batchwell.server.plan import Sink
 from batchwell.server.readers.interface import Target
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import Region, copy, shape_of
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.errors import InputError, format_bytes
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import Target
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import Region, copy, tiles
 
 MOST_DEFLATE_EXPANSION = 1032  # the format cannot do better

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import LONE_ARRAY, Contents, Target, Unservable
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.raw import RAGGED, SPARSE, TEXT, Raw, contents_of
 from batchwell.server.readers.tiles import Region, tiles
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DTYPES, DType
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import LONE_ARRAY, MOST_CLASS_BYTES, MOST_CLASSES, Array, Contents, Target
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tiles import Region, shape_of, whole
 
 Decode = Callable[[NDArray[Any]], NDArray[Any]]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.server.parallel import CORES
 from batchwell.server.plan import BLOCK_BYTES
-from batchwell.server.readers.parallel import CORES
 
 Region = tuple[slice, ...]
 

@@ -1,12 +1,10 @@
 """A draft is a segment that is still being written. This is what every kind of draft offers."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +12,6 @@ from numpy.typing import NDArray
 from batchwell.protocol.description import Placement
 from batchwell.protocol.segments import Bytes
 from batchwell.server.plan import BLOCK_BYTES
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-
-MOST_THREADS = 16  # more would only queue for the memory bus
 
 Handle = tuple[Placement, int]  # a finished copy and its descriptor
 
@@ -70,10 +63,3 @@ class Draft(Readable, Protocol):
 
 def cut(span: slice, size: int = BLOCK_BYTES) -> Iterator[slice]:
     return (slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size))
-
-
-def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-    """Map on every core. After a failure nothing new starts, and no thread outlives the call."""
-    threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
-    with ThreadPoolExecutor(threads, "batchwell-storage") as pool:
-        return list(pool.map(work, items))

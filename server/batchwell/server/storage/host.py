@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from batchwell.protocol.description import Location, Placement
 from batchwell.protocol.segments import Bytes
 from batchwell.protocol.segments.pages import HUGE_PAGE, advise, map_bytes
-from batchwell.server.storage.draft import Handle, Region, cut, in_parallel
+from batchwell.server.parallel import in_parallel
+from batchwell.server.storage.draft import Handle, Region, cut
 
 # Python names none of these in every build.
 _MADV_POPULATE_WRITE = 23  # Linux 5.14

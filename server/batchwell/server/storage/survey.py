@@ -14,7 +14,8 @@ import xxhash
 from batchwell.protocol.dtypes import DType
 from batchwell.protocol.schema import FieldSpec, Schema
 from batchwell.protocol.segments import Bytes
-from batchwell.server.storage.draft import Readable, cut, in_parallel
+from batchwell.server.parallel import in_parallel
+from batchwell.server.storage.draft import Readable, cut
 
 _PIECE_BYTES = 1 << 20  # part of the fingerprint's definition
 _SPAN_BYTES = 8 * _PIECE_BYTES
@@ -29,8 +30,10 @@ class Survey(NamedTuple):
 
 
 def survey(schema: Schema, segment: Readable, advance: Callable[[int], None]) -> Survey:
-    def visit(task: tuple[FieldSpec, slice]) -> tuple[bytes, Bounds]:
-        field, span = task
+    findings: dict[int, tuple[bytes, Bounds]] = {}
+
+    def visit(index: int) -> None:
+        field, span = tasks[index]
         digests, bounds = b"", (0, 0)
         with segment.read(span) as data:
             for piece in cut(slice(0, len(data)), _PIECE_BYTES):
@@ -38,14 +41,16 @@ def survey(schema: Schema, segment: Readable, advance: Callable[[int], None]) ->
                 if _has_bounds(field.dtype):  # while the piece is still in the core's cache
                     bounds = _widen(bounds, data[piece], field.dtype)
         advance(span.stop - span.start)
-        return digests, bounds
+        findings[index] = digests, bounds
 
     # By name, since formats list the same arrays in different orders.
     fields = sorted(schema.fields, key=lambda field: field.name)
     tasks = [(field, span) for field in fields for span in cut(schema.spans[field.name], _SPAN_BYTES)]
     whole = xxhash.xxh3_128(_canonical(schema.rows, fields))
     bounds = {field.name: (0, 0) for field in schema.fields if _has_bounds(field.dtype)}
-    for (field, _), (digests, (low, high)) in zip(tasks, in_parallel(visit, tasks), strict=True):
+    in_parallel(visit, range(len(tasks)))
+    for index, (field, _) in enumerate(tasks):
+        digests, (low, high) = findings[index]
         whole.update(digests)
         if known := bounds.get(field.name):
             bounds[field.name] = min(known[0], low), max(known[1], high)

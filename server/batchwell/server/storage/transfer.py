@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from batchwell.protocol.description import Description
 from batchwell.protocol.errors import BatchwellError
 from batchwell.protocol.schema import Schema
+from batchwell.server.parallel import in_parallel
 from batchwell.server.plan import Plan
 from batchwell.server.storage.disk import Damaged, FileDraft, SegmentFile
-from batchwell.server.storage.draft import Draft, Readable, Region, cut, in_parallel
+from batchwell.server.storage.draft import Draft, Readable, Region, cut
 from batchwell.server.storage.entry import Record
 from batchwell.server.storage.sink import DraftSink
 from batchwell.server.storage.survey import survey

@@ -18,11 +18,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers import flat
 from batchwell.server.readers.hdf5 import helpers
 from batchwell.server.readers.hdf5.files import open_file
 from batchwell.server.readers.interface import Target, Unservable
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.raw import Raw
 from batchwell.server.readers.sharing import Shared
 from batchwell.server.readers.tiles import TILE_BYTES, Region, copy, grid, tiles, whole

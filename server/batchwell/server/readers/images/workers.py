@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from batchwell.protocol.errors import BatchwellError, InputError
+from batchwell.server.parallel import CORES, in_parallel
 from batchwell.server.readers.images import decoder
 from batchwell.server.readers.images.decoder import Pixels
-from batchwell.server.readers.parallel import CORES, in_parallel
 
 # A job must be long beside a round trip to its worker, and short enough for progress and cancelling.
 _MOST_FILES_A_JOB = 256

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import MOST_CLASSES, Array, Contents, Target
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tables.column_types import UNKNOWN, Column, Ragged, flatten, leaves
 from batchwell.server.readers.tiles import tiles
 

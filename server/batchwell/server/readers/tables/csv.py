@@ -15,9 +15,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
-from batchwell.server.readers.parallel import in_parallel
 from batchwell.server.readers.tables import csv_cells, csv_rows, csv_text
 from batchwell.server.readers.tables.columns import Part, Table, describe_table
 from batchwell.server.readers.tables.csv_cells import BOOLEAN, EVERY_READING, Reading

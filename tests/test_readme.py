@@ -1,0 +1,42 @@
+import re
+import subprocess
+
+import h5py
+import numpy as np
+import torch
+
+from tests.conftest import ROOT
+from tests.markdown import code_blocks, commands
+from tests.support import BATCHWELL, ServerProcess
+
+
+def test_the_first_commands_and_the_trainer_run_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("train.h5", "w") as file:
+        file["x"], file["y"] = np.full((1000, 3, 4, 4), 255, np.uint8), np.arange(1000)
+    inspect, serve = (words[1:] for words in commands("README.md", "Use it") if words[0] == "batchwell")
+    assert "connect(" in subprocess.check_output([*BATCHWELL, *inspect], text=True)
+
+    seen = []
+
+    def train_step(x, y):
+        assert torch.equal(x, torch.ones_like(x, dtype=torch.float32))
+        seen.extend(y.tolist())
+
+    with ServerProcess(*serve[1:]) as server:
+        (code,) = code_blocks("README.md")
+        exec(code.replace("localhost:50051", server.address), {"train_step": train_step})
+    assert (len(seen), len(set(seen))) == (10 * 800, 800)
+
+
+def test_the_manuals_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                anchors = [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
+    assert {f"docs/{page.name}" for page in pages[1:]} <= set(re.findall(r"docs/[\w-]+\.md", pages[0].read_text()))
