@@ -198,7 +198,7 @@ def test_what_a_sink_raises_stops_the_load_and_comes_back_as_it_is(error, on_exi
         plan("s*.npz").load(Sink())
     assert caught.value is error
     assert len(calls) <= CORES + 1
-    assert not [thread for thread in threading.enumerate() if thread.name == "batchwell-read"]
+    assert not [thread for thread in threading.enumerate() if thread.name == "batchwell-load"]
 
 
 def test_nested_work_uses_every_core():
