@@ -17,7 +17,6 @@ from batchwell.client.transports import Feed, transport_name
 from batchwell.client.transports.runs import Runs, Sampling
 from batchwell.protocol.steps import Cursor, Deal
 
-
 # What a forked child found in its feeders. Freeing a GPU's or a pinned tensor calls CUDA, which would abort it.
 _inherited: list[object] = []
 
