@@ -43,7 +43,10 @@ def _measure(workload: Workload) -> dict[str, Any]:
         }
         for name, loader in loaders.items():
             check_epoch(name, loader, tensors)
-        rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()})
+        rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()}, 3)
+        # This pair is close, so it gets many more turns than the slow loaders leave time for.
+        pair = {name: functools.partial(rows_per_second, loaders[name], 0.5) for name in ("Batchwell", "bare loop")}
+        rates |= interleaved(pair, 15)
         cost = interleaved(
             {name: functools.partial(_cpu_cost, loaders[name]) for name in ("Batchwell", "bare loop")}, 3
         )

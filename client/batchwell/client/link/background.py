@@ -1,6 +1,7 @@
 """The client's threads. They exist only while there is work, so nothing has to close them."""
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -44,6 +45,9 @@ class _Pool:
             thread.join()
 
     def _work(self) -> None:
+        # Waking this thread must not preempt the trainer's. It keeps its full share of the cores.
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         while True:
             try:
                 self._run(*self._tasks.get(timeout=_IDLE_SECONDS))

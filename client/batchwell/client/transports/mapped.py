@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from batchwell.protocol.segments.gpu import GpuSegment
 
 # Large enough to spread the cost of a hand-over between threads, small enough to stay in cache.
-_BLOCK_BYTES = 8 << 20
-_BLOCKS_AHEAD = 2
+_BLOCK_BYTES = 6 << 20
 
 
 def host_batches(
@@ -34,7 +33,9 @@ def host_batches(
     """From host memory or disk: background threads gather a few batches at a time."""
     delivery = delivery_to(device, columns)
     names = [spec.name for spec in columns if spec != ROW_NUMBERS]
-    per_block = max(_BLOCK_BYTES // max(runs.deal.batch_size * sum(spec.row_bytes for spec in columns), 1), 1)
+    batch_bytes = runs.deal.batch_size * sum(spec.row_bytes for spec in columns)
+    per_block = max(_BLOCK_BYTES // max(batch_bytes, 1), 1)
+    blocks_ahead = 3 if batch_bytes <= _BLOCK_BYTES else 2  # fewer of the larger ones, to spare memory
 
     def gather(sizes: Sequence[int], rows: Rows) -> Any:
         segment = attachment.segment
@@ -55,7 +56,7 @@ def host_batches(
                 yield functools.partial(gather, sizes, rows[start : start + sum(sizes)])
                 start += sum(sizes)
 
-    for staged in ahead(gathers(), _BLOCKS_AHEAD):
+    for staged in ahead(gathers(), blocks_ahead):
         yield from delivery.batches(staged)
 
 
