@@ -51,7 +51,7 @@ def open_streams(stub):
         ({"fields": ["y", "y"]}, "INVALID_ARGUMENT", "twice"),
         ({"fields": ["../../y"]}, "INVALID_ARGUMENT", "There is no field"),
         ({"fields": ["\U0001f600" * 100_000]}, "INVALID_ARGUMENT", "There is no field"),
-        ({"selection": {"range": {"start": ROWS - 1, "count": 2}}}, "INVALID_ARGUMENT", "no row 400,000"),
+        ({"selection": {"range": {"start": ROWS - 1, "count": 2}}}, "INVALID_ARGUMENT", "no row 1,600,000"),
         ({"selection": {"range": {"count": 2, "step": -1}}}, "INVALID_ARGUMENT", "no row -1"),
         ({"weights": "0" * 64}, "INVALID_ARGUMENT", "need shuffle"),
         ({"selection": {"array": "0" * 64}}, "NOT_FOUND", "PutArray"),
@@ -94,9 +94,9 @@ def test_a_bad_array(stub, kind, values, header, words):
 
 
 def test_arrays_that_do_not_fit_the_dataset(stub):
-    with refused("INVALID_ARGUMENT", "no row 400,000"):
+    with refused("INVALID_ARGUMENT", "no row 1,600,000"):
         stream(stub, selection={"array": put(stub, ROWS_KIND, [0, ROWS])})
-    with refused("INVALID_ARGUMENT", "2 weights for 400,000 rows"):
+    with refused("INVALID_ARGUMENT", "2 weights for 1,600,000 rows"):
         stream(stub, shuffle=True, weights=put(stub, WEIGHTS_KIND, [1.0, 2.0]))
     with refused("NOT_FOUND", "weights"):  # an array of rows is not taken for weights
         stream(stub, shuffle=True, weights=put(stub, ROWS_KIND, np.ones(3, np.int64)))

@@ -18,7 +18,7 @@ LEAVER = """
     import sys
     from batchwell.client import connect
 
-    passes = [iter(connect(sys.argv[1], transport=each).batches(1000, device="cpu")) for each in ("shared", "wire")]
+    passes = [iter(connect(sys.argv[1], transport=each).batches(4000, device="cpu")) for each in ("shared", "wire")]
     for batches in passes:
         next(batches)
     print("reading")

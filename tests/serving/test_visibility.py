@@ -44,7 +44,7 @@ def test_status_and_metrics_show_the_datasets_and_each_trainer(server, new_train
     text = batchwell("status", env={"BATCHWELL_ADDRESS": server.address}).stdout
     (dataset,) = status["datasets"]
     assert (dataset["name"], dataset["rows"], dataset["placements"]) == ("numbers", ROWS, ["host memory"])
-    assert re.search(r"numbers +400,000 +9.6 MB +host memory", text)
+    assert re.search(r"numbers +1,600,000 +38.4 MB +host memory", text)
     for transport, trainer in trainers.items():
         report = found[trainer.process.pid]
         assert (report["host"], report["transport"]) == (socket.gethostname(), transport)

@@ -11,7 +11,7 @@ import numpy as np
 from batchwell.protocol import order
 
 # An epoch takes several runs on either transport, so a trainer that has read ahead still needs its server.
-ROWS, BATCH_SIZE = 400_000, 1000
+ROWS, BATCH_SIZE = 1_600_000, 4000
 STEPS = ROWS // BATCH_SIZE
 
 _context = multiprocessing.get_context("forkserver")
