@@ -35,7 +35,7 @@ def host_batches(
     names = [spec.name for spec in columns if spec != ROW_NUMBERS]
     batch_bytes = runs.deal.batch_size * sum(spec.row_bytes for spec in columns)
     per_block = max(_BLOCK_BYTES // max(batch_bytes, 1), 1)
-    blocks_ahead = 3 if batch_bytes <= _BLOCK_BYTES else 2  # fewer of the larger ones, to spare memory
+    blocks_ahead = 3 if batch_bytes <= _BLOCK_BYTES else 1  # more of the larger ones would outgrow the cache
 
     def gather(sizes: Sequence[int], rows: Rows) -> Any:
         segment = attachment.segment

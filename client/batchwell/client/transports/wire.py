@@ -15,7 +15,7 @@ from batchwell.protocol.frames import Block
 from batchwell.protocol.schema import FieldSpec
 
 _RUNS_AHEAD = 2  # so that the link is busy while a request is on its way
-_LARGE_BLOCK_BYTES = 24 << 20
+_LARGE_BLOCK_BYTES = 4 << 20
 
 
 def wire_batches(runs: Runs, columns: Sequence[FieldSpec], device: torch.device) -> Iterator[Columns]:
