@@ -222,7 +222,7 @@ def test_one_server_may_read_a_source_in_several_ways(source):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "value"), [(entry, "VERSION", entry.VERSION + 1), (cache, "_release", lambda: "99")]
+    ("module", "name", "value"), [(entry, "VERSION", entry.VERSION + 1), (cache, "release", lambda: "99")]
 )
 def test_another_releases_entry_is_rebuilt(source, module, name, value):
     with mock.patch.object(module, name, value):

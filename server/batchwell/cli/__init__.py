@@ -10,6 +10,7 @@ import typer
 from batchwell.cli import demo, doctor, inspect, serve, status
 from batchwell.protocol.errors import BatchwellError
 from batchwell.server import logs
+from batchwell.server.release import release
 from batchwell.server.terminal import printable_lines
 
 __all__ = ["main"]
@@ -24,12 +25,7 @@ app.command()(doctor.doctor)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import PackageNotFoundError, version
-
-        try:
-            print(f"batchwell {version('batchwell')}")
-        except PackageNotFoundError:
-            print("batchwell (a checkout that is not installed)")
+        print(f"batchwell {release()}")
         raise typer.Exit
 
 

@@ -1,13 +1,13 @@
 """The calls of batchwell.proto. Their names are the contract's."""
 
 import asyncio
-import importlib.metadata
 import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Executor
 
 from batchwell.protocol.handles import host_id
+from batchwell.server.release import release
 from batchwell.server.serving.activity import Activity
 from batchwell.server.serving.arrays import ArrayCache
 from batchwell.server.serving.batches import read_frames, stream_frames
@@ -29,7 +29,6 @@ class Service:
         self.handover = handover
         self._gatherers = gatherers
         self._host_id = host_id()
-        self._release = _release()
 
     async def ListDatasets(self, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
         self.catalog.require_loaded()
@@ -38,7 +37,7 @@ class Service:
 
     async def GetStatus(self, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(
-            version=self._release,
+            version=release(),
             uptime_seconds=time.monotonic() - self.activity.started,
             loading=self.catalog.loading,
             datasets=[each.info for each in self.catalog.datasets.values()],
@@ -88,10 +87,3 @@ class Service:
 
 def _next_few(frames: Iterator[bytes]) -> list[bytes]:
     return list(itertools.islice(frames, _FRAMES_AT_ONCE))
-
-
-def _release() -> str:
-    try:
-        return importlib.metadata.version("batchwell")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"

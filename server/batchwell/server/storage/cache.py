@@ -5,8 +5,6 @@ partial file that can be locked was abandoned, and whoever waits for the lock fi
 """
 
 import fcntl
-import functools
-import importlib.metadata
 import logging
 import os
 import re
@@ -20,6 +18,7 @@ import xxhash
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.plan import Plan, Recipe
+from batchwell.server.release import release
 from batchwell.server.storage import entry
 from batchwell.server.storage.disk import FileDraft, SegmentFile, make_folder, writing_in
 from batchwell.server.storage.entry import Provenance, Record, Unusable
@@ -72,7 +71,7 @@ class Slot:
         files = stamp(listed)  # first, since planning already reads them
         plan = self._recipe.plan()
         linked = sorted(str(Path(path).absolute()) for path in set(map(os.fspath, plan.files)) - set(listed))
-        provenance = Provenance(_release(), self._origin, self._recipe.options, files, linked, stamp(linked))
+        provenance = Provenance(release(), self._origin, self._recipe.options, files, linked, stamp(linked))
         self._planned = _Planned(provenance, plan.files, stamp(plan.files))
         return plan
 
@@ -90,7 +89,7 @@ class Slot:
                 if self._damaged and _is_same_write(self._damaged, os.fstat(descriptor)):
                     return None
                 record, provenance = entry.decode(descriptor)
-                if provenance.release != _release():
+                if provenance.release != release():
                     raise Unusable("was made by another release")
                 if not self._is_current(provenance):
                     raise Unusable("was out of date")
@@ -200,11 +199,3 @@ def _is_same_write(one: os.stat_result, other: os.stat_result) -> bool:
 
 def _hash(text: str) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
-
-
-@functools.cache
-def _release() -> str:
-    try:
-        return importlib.metadata.version("batchwell")
-    except importlib.metadata.PackageNotFoundError:
-        return "uninstalled"
