@@ -63,8 +63,9 @@ def fit(module, checkpoint=None, ranks=1, **options):
     return module
 
 
-def check_every_checkpoint_resumes(folder, ranks=1, **options):
-    unbroken = fit(Counting(folder), None, ranks, **options)
+def check_every_checkpoint_resumes(folder, start=None, ranks=1, **options):
+    """Of a run that begins afresh, or at the checkpoint `start`."""
+    unbroken = fit(Counting(folder), start, ranks, **options)
     assert len(unbroken.checkpoints) > len(unbroken.trained)
     for checkpoint, steps in unbroken.checkpoints.items():
         resumed = fit(Counting(), checkpoint, ranks, **options)
@@ -75,7 +76,7 @@ def check_every_checkpoint_resumes(folder, ranks=1, **options):
 
 def check_rows_and_resume(folder, ranks):
     train, test = parts()
-    unbroken = check_every_checkpoint_resumes(folder, ranks)
+    unbroken = check_every_checkpoint_resumes(folder, ranks=ranks)
     assert over_ranks(unbroken.trained) == order(train, EPOCHS)
     assert sorted(over_ranks(unbroken.validated)) == sorted(test.rows.tolist() * EPOCHS)
 

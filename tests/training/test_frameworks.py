@@ -23,7 +23,9 @@ def test_lightning_in_one_process(tmp_path, monkeypatch):
         job.check_rows_and_resume("plain", ranks=1)
         job.check_wrapped_stream("plain", ranks=1)
         job.check_every_checkpoint_resumes("by steps", max_epochs=-1, max_steps=12)
+        job.check_every_checkpoint_resumes("resumed", "by steps/batch-5.ckpt", max_epochs=-1, max_steps=12)
         job.check_every_checkpoint_resumes("no validation", limit_val_batches=0, max_epochs=2)
+        job.check_every_checkpoint_resumes("by steps alone", limit_val_batches=0, max_epochs=-1, max_steps=8)
         job.check_every_checkpoint_resumes("often validated", val_check_interval=2, max_epochs=2)
         job.check_every_checkpoint_resumes("short", limit_train_batches=3, max_epochs=-1, max_steps=8)
 

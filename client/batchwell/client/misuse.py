@@ -52,7 +52,7 @@ def refuse_skipping() -> None:
 def resumed_lightnings_epoch() -> int | None:
     """The epoch that Lightning is in, if it is telling its training samplers one after resuming from a checkpoint.
 
-    It may first run the empty remainder of the checkpoint's epoch, so a loaded state that lies elsewhere is no
+    It may first enter the checkpoint's epoch though that is finished, so a loaded state that lies elsewhere is no
     mistake. With `max_steps`, the number that it gives samplers is one too high from then on.
     """
     if not _caller("utilities.data", "_set_sampler_epoch"):
@@ -103,7 +103,8 @@ def _warn_of_replay(start: Cursor) -> None:
 
 
 def _warn_of_epoch_cut_short(deal: Deal, start: Cursor) -> None:
-    counter = _calling_object("loops.fetchers", "_DataFetcher.") if start.position else None
+    is_inside_epoch = start.position and not deal.is_over(start.position)
+    counter = _calling_object("loops.fetchers", "_DataFetcher.") if is_inside_epoch else None
     if getattr(counter, "length", None) != deal.count(0):
         return
     if (unseen := getattr(counter, "fetched", 0) + deal.count(start.position) - deal.count(0)) > 0:

@@ -9,6 +9,7 @@ workers are in, if they read this stream at all.
 """
 
 import ctypes
+import sys
 import warnings
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -84,8 +85,12 @@ class Passes:
         return {**self.__dict__, "_crews": [], "_ledger": ledger, "_fetcher": None}
 
     def set_epoch(self, epoch: int, *, quietly: bool = False) -> None:
+        """`quietly` is for a framework that has loaded the state itself, and is finding its way back to it."""
         self.catch_up()
         if self.is_loaded and self.next.epoch == epoch:
+            return
+        if quietly and self.is_loaded and self.next == (epoch + 1, 0):
+            self._decide(Cursor(epoch, sys.maxsize))  # it enters the finished epoch again: no batch is left
             return
         # A loop that knows the length stops at the last batch, which looks like a peek if only that one was left.
         if self.is_loaded and self.next != (0, 0) and self.reached != (epoch, 0) and not quietly:
