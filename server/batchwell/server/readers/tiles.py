@@ -14,6 +14,7 @@ from batchwell.server.plan import BLOCK_BYTES
 Region = tuple[slice, ...]
 
 TILE_BYTES = min(BLOCK_BYTES, (64 << 20) // CORES)  # each core holds a few, which bounds a load's memory
+_STRAIGHT_TILE_BYTES = min(TILE_BYTES, 4 << 20)  # stays in cache; only a transposition gains from more
 _CACHE_BYTES = 256 << 10
 
 
@@ -31,7 +32,7 @@ def tiles(
     order: Sequence[int] | None = None,
     *,
     chunk: Sequence[int] | None = None,
-    limit: int = TILE_BYTES,
+    limit: int | None = None,
 ) -> Iterator[Region]:
     """Cover a C-ordered array with regions of whole chunks, each of at most `limit` bytes or one chunk.
 
@@ -41,6 +42,7 @@ def tiles(
     """
     if 0 in shape:
         return
+    limit = limit or (TILE_BYTES if order and list(order) != sorted(order) else _STRAIGHT_TILE_BYTES)
     units = [min(pair) for pair in zip(chunk or [1] * len(shape), shape, strict=True)]
     tile = list(units)
     for axes in itertools.cycle([range(len(shape)), order or range(len(shape))]):

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.description import Placement
 from batchwell.protocol.segments import Bytes
-from batchwell.server.plan import BLOCK_BYTES
 
 Handle = tuple[Placement, int]  # a finished copy and its descriptor
 
@@ -34,9 +33,14 @@ class Region:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def is_contiguous(self) -> bool:
+    def end(self) -> int:
+        """The offset just past its last element."""
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-        return last + self.dtype.itemsize == self.nbytes
+        return self.offset + last + self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.end - self.offset == self.nbytes
 
     def within(self, segment: Bytes) -> NDArray[Any]:
         return np.ndarray(self.shape, self.dtype, segment, self.offset, self.strides)
@@ -61,5 +65,5 @@ class Draft(Readable, Protocol):
         """Give back everything that `finish` has not handed over."""
 
 
-def cut(span: slice, size: int = BLOCK_BYTES) -> Iterator[slice]:
+def cut(span: slice, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size))

@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import threading
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -12,8 +13,7 @@ from numpy.typing import NDArray
 from batchwell.protocol.description import Location, Placement
 from batchwell.protocol.segments import Bytes
 from batchwell.protocol.segments.pages import HUGE_PAGE, advise, map_bytes
-from batchwell.server.parallel import in_parallel
-from batchwell.server.storage.draft import Handle, Region, cut
+from batchwell.server.storage.draft import Handle, Region
 
 # Python names none of these in every build.
 _MADV_POPULATE_WRITE = 23  # Linux 5.14
@@ -28,28 +28,38 @@ class HostDraft:
     def __init__(self, size: int) -> None:
         self._size = size
         self._memory = _NOTHING
+        self._unallocated = {start: threading.Lock() for start in range(0, size, HUGE_PAGE)}
         self._descriptor = os.memfd_create("batchwell", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(self._descriptor, size)
             self._memory = map_bytes(self._descriptor, size, writable=True)
-            in_parallel(self._allocate, cut(slice(0, size)))
         except BaseException:
             self.close()
             raise
 
-    def _allocate(self, span: slice) -> None:
+    def write(self, region: Region) -> AbstractContextManager[NDArray[Any]]:
+        # Only now, so that the zeros which the kernel writes are still in cache when they are overwritten.
+        pages = range(region.offset - region.offset % HUGE_PAGE, region.end, HUGE_PAGE)
+        for may_wait in (False, True):  # for another thread, once nothing else is left to do
+            for start in pages if self._unallocated else ():
+                if (lock := self._unallocated.get(start)) and lock.acquire(may_wait):
+                    try:
+                        self._allocate(start)
+                    finally:
+                        lock.release()
+        return nullcontext(region.within(self._memory))
+
+    def _allocate(self, start: int) -> None:
         """Faulting shared memory in page by page costs several times as much as filling it.
 
         MADV_COLLAPSE makes huge pages even where, as by default, shared memory gets none unasked.
         """
-        address, size = self._memory.ctypes.data + span.start, span.stop - span.start
-        for offset in range(span.start, span.stop, HUGE_PAGE):
-            os.pwrite(self._descriptor, b"\0", offset)  # the kernel does not collapse an empty range
-        if not advise(address, size, _MADV_COLLAPSE):
-            advise(address, size, _MADV_POPULATE_WRITE)
-
-    def write(self, region: Region) -> AbstractContextManager[NDArray[Any]]:
-        return nullcontext(region.within(self._memory))
+        if start in self._unallocated:
+            address, size = self._memory.ctypes.data + start, min(HUGE_PAGE, self._size - start)
+            os.pwrite(self._descriptor, b"\0", start)  # the kernel does not collapse an empty range
+            if not advise(address, size, _MADV_COLLAPSE):
+                advise(address, size, _MADV_POPULATE_WRITE)
+            del self._unallocated[start]
 
     def read(self, span: slice) -> AbstractContextManager[Bytes]:
         return nullcontext(self._memory[span])

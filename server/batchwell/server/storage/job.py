@@ -71,8 +71,7 @@ class Job:
             verify(hit.record.description, hit.file, self._meter)
             return self._stored(place, hit.record, hit.file.finish(), note=note)
         with closing(self._memory_draft(place)) as draft:
-            read_back(self.schema, hit.file, draft, self._meter)
-            verify(hit.record.description, draft, self._meter)
+            read_back(hit.record.description, hit.file, draft, self._meter)
             return self._stored(place, hit.record, draft.finish(), note=note)
 
     def _decode_and_cache(self, place: Place, slot: Slot, descriptor: int) -> Stored:

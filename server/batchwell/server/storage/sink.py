@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.schema import Schema
 from batchwell.server.storage.draft import Draft, Region
+from batchwell.server.storage.survey import Survey
 
 
 class DraftSink:
-    def __init__(self, schema: Schema, draft: Draft, advance: Callable[[int], None]) -> None:
+    def __init__(self, schema: Schema, draft: Draft, survey: Survey, advance: Callable[[int], None]) -> None:
         self._schema = schema
         self._draft = draft
+        self._survey = survey
         self._advance = advance
 
     @contextmanager
@@ -26,6 +28,8 @@ class DraftSink:
             return
         with self._draft.write(located) as array:
             yield array
+            if located.is_contiguous:  # still in cache, and on its way to a GPU or a disk, still in memory
+                self._survey.see(name, located.offset, array.reshape(-1).view(np.uint8))
         self._advance(located.nbytes)
 
 

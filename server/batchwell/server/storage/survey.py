@@ -1,12 +1,12 @@
-"""One pass over a finished segment, for its fingerprint and its fields' bounds.
+"""Finding a segment's fingerprint and its fields' bounds, as far as possible while it is written.
 
 Fingerprints are kept in users' checkpoints, so how they are made never changes. docs/storage.md defines it.
 """
 
 import json
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import xxhash
@@ -18,43 +18,51 @@ from batchwell.server.parallel import in_parallel
 from batchwell.server.storage.draft import Readable, cut
 
 _PIECE_BYTES = 1 << 20  # part of the fingerprint's definition
-_SPAN_BYTES = 8 * _PIECE_BYTES
 _LOWEST, _HIGHEST = -(2**63), 2**64 - 1
 
 Bounds = tuple[int, int]
 
 
-class Survey(NamedTuple):
-    fingerprint: str
-    bounds: dict[str, Bounds]
+class Survey:
+    def __init__(self, schema: Schema) -> None:
+        self.bounds = {field.name: (0, 0) for field in schema.fields if _has_bounds(field.dtype)}
+        self._schema = schema
+        self._digests: dict[int, bytes] = {}  # by the piece's offset
+        self._lock = threading.Lock()
 
+    def see(self, name: str, offset: int, data: Bytes) -> None:
+        """Take in the pieces that lie wholly in these final bytes of a column. Safe on any thread."""
+        for piece in self._pieces(name, offset):
+            if piece.stop > offset + len(data):
+                return
+            values = data[piece.start - offset : piece.stop - offset]
+            self._digests[piece.start] = xxhash.xxh3_128_digest(values.data)
+            if name in self.bounds:
+                low, high = _widen(self.bounds[name], values, self._schema.by_name[name].dtype)
+                with self._lock:
+                    self.bounds[name] = min(low, self.bounds[name][0]), max(high, self.bounds[name][1])
 
-def survey(schema: Schema, segment: Readable, advance: Callable[[int], None]) -> Survey:
-    findings: dict[int, tuple[bytes, Bounds]] = {}
+    def finish(self, segment: Readable, advance: Callable[[int], None]) -> str:
+        """Read the pieces that were not seen, which completes `bounds`, and return the fingerprint."""
+        # By name, since formats list the same arrays in different orders.
+        fields = sorted(self._schema.fields, key=lambda field: field.name)
+        pieces = [(field.name, piece) for field in fields for piece in self._pieces(field.name)]
 
-    def visit(index: int) -> None:
-        field, span = tasks[index]
-        digests, bounds = b"", (0, 0)
-        with segment.read(span) as data:
-            for piece in cut(slice(0, len(data)), _PIECE_BYTES):
-                digests += xxhash.xxh3_128_digest(data[piece].data)
-                if _has_bounds(field.dtype):  # while the piece is still in the core's cache
-                    bounds = _widen(bounds, data[piece], field.dtype)
-        advance(span.stop - span.start)
-        findings[index] = digests, bounds
+        def read(unseen: tuple[str, slice]) -> None:
+            name, piece = unseen
+            with segment.read(piece) as data:
+                self.see(name, piece.start, data)
+            advance(piece.stop - piece.start)
 
-    # By name, since formats list the same arrays in different orders.
-    fields = sorted(schema.fields, key=lambda field: field.name)
-    tasks = [(field, span) for field in fields for span in cut(schema.spans[field.name], _SPAN_BYTES)]
-    whole = xxhash.xxh3_128(_canonical(schema.rows, fields))
-    bounds = {field.name: (0, 0) for field in schema.fields if _has_bounds(field.dtype)}
-    in_parallel(visit, range(len(tasks)))
-    for index, (field, _) in enumerate(tasks):
-        digests, (low, high) = findings[index]
-        whole.update(digests)
-        if known := bounds.get(field.name):
-            bounds[field.name] = min(known[0], low), max(known[1], high)
-    return Survey(whole.hexdigest(), bounds)
+        in_parallel(read, [(name, piece) for name, piece in pieces if piece.start not in self._digests])
+        digests = b"".join(self._digests[piece.start] for _, piece in pieces)
+        return xxhash.xxh3_128_hexdigest(_canonical(self._schema.rows, fields) + digests)
+
+    def _pieces(self, name: str, offset: int = 0) -> Iterator[slice]:
+        """Those of a column that start at or after `offset`."""
+        column = self._schema.spans[name]
+        start = max(offset + (column.start - offset) % _PIECE_BYTES, column.start)
+        return cut(slice(start, column.stop), _PIECE_BYTES)
 
 
 def _canonical(rows: int, fields: list[FieldSpec]) -> bytes:

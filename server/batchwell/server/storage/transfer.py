@@ -12,9 +12,11 @@ from batchwell.server.storage.disk import Damaged, FileDraft, SegmentFile
 from batchwell.server.storage.draft import Draft, Readable, Region, cut
 from batchwell.server.storage.entry import Record
 from batchwell.server.storage.sink import DraftSink
-from batchwell.server.storage.survey import survey
+from batchwell.server.storage.survey import Survey
 
 Progress = Callable[[str, int, int], None]
+
+_SPAN_BYTES = 4 << 20
 
 
 class Meter:
@@ -42,37 +44,47 @@ class Meter:
 
 
 def decode(plan: Plan, draft: Draft, meter: Meter) -> Record:
-    plan.load(DraftSink(plan.schema, draft, meter.advance))
+    survey = Survey(plan.schema)
+    plan.load(DraftSink(plan.schema, draft, survey, meter.advance))
     if meter.done < meter.total:  # the rest would be served as zeros, or as a GPU's leftovers
         raise BatchwellError(
             f"Reading {plan.name!r} gave {meter.done:,} of its {meter.total:,} bytes. "
             "If its files did not change meanwhile, this is a fault in batchwell."
         )
-    fingerprint, bounds = survey(plan.schema, draft, meter.advance)
-    description = Description(plan.name, plan.schema, fingerprint, (), bounds, dict(plan.left_out))
+    fingerprint = survey.finish(draft, meter.advance)
+    description = Description(plan.name, plan.schema, fingerprint, (), survey.bounds, dict(plan.left_out))
     return Record(description, tuple(plan.notes), tuple(plan.warnings))
 
 
 def write_out(schema: Schema, source: Readable, file: FileDraft, meter: Meter) -> None:
-    for span in _spans(schema):
+    for _, span in _spans(schema):
         with source.read(span) as data:
             file.write_from(data.data, span.start)
         meter.beat()
 
 
-def read_back(schema: Schema, file: SegmentFile, draft: Draft, meter: Meter) -> None:
-    def copy(span: slice) -> None:
+def read_back(description: Description, file: SegmentFile, draft: Draft, meter: Meter) -> None:
+    survey = Survey(description.schema)
+
+    def copy(part: tuple[str, slice]) -> None:
+        name, span = part
         with draft.write(Region.of_bytes(span)) as block:
             file.read_into(block, span.start)
+            survey.see(name, span.start, block)
         meter.advance(span.stop - span.start)
 
-    in_parallel(copy, _spans(schema))
+    in_parallel(copy, _spans(description.schema))
+    _expect(description, survey.finish(draft, meter.advance))
 
 
-def verify(description: Description, segment: Readable, meter: Meter) -> None:
-    if survey(description.schema, segment, meter.advance).fingerprint != description.fingerprint:
+def verify(description: Description, file: SegmentFile, meter: Meter) -> None:
+    _expect(description, Survey(description.schema).finish(file, meter.advance))
+
+
+def _expect(description: Description, fingerprint: str) -> None:
+    if fingerprint != description.fingerprint:
         raise Damaged(f"The cache of {description.name!r} does not match its fingerprint.")
 
 
-def _spans(schema: Schema) -> Iterator[slice]:
-    return (span for column in schema.spans.values() for span in cut(column))
+def _spans(schema: Schema) -> Iterator[tuple[str, slice]]:
+    return ((name, span) for name, column in schema.spans.items() for span in cut(column, _SPAN_BYTES))
