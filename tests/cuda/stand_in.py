@@ -60,7 +60,7 @@ def pass_on():
 def pose_as_trainer(ordinal=0):
     """Make this process's streams take the way of a trainer on that GPU. Their tensors stay on the CPU."""
     from batchwell.client import devices
-    from batchwell.protocol.segments.gpu import gpu_uuid
+    from batchwell.protocol.segments.cuda import gpu_uuid
 
     return mock.patch.object(devices, "gpu_uuid_of", return_value=gpu_uuid(ordinal))
 

@@ -14,7 +14,7 @@ import torch
 
 from batchwell.protocol.description import Location
 from batchwell.protocol.errors import BatchwellError, InputError
-from batchwell.protocol.segments import gpu, map_segment
+from batchwell.protocol.segments import cuda, gpu, map_segment
 from batchwell.server.plan import BLOCK_BYTES, Plan, Recipe
 from batchwell.server.storage import gpu as gpu_storage
 from batchwell.server.storage import store
@@ -158,7 +158,7 @@ def test_a_gpu_is_found_by_uuid_whatever_its_ordinal():
     os.environ["STAND_IN_GPUS"] = "01"
     with stored([recipe_of(SMALL)], device="cuda:1") as [dataset]:
         os.environ["STAND_IN_GPUS"] = "1"
-        assert gpu.gpu_uuid(0) == dataset.description.placements[0].gpu_uuid
+        assert cuda.gpu_uuid(0) == dataset.description.placements[0].gpu_uuid
         assert contents(dataset) == bytes_of(SMALL)
         os.environ["STAND_IN_GPUS"] = "0"
         with pytest.raises(BatchwellError, match="not visible"):

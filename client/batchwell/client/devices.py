@@ -48,7 +48,7 @@ def gpu_uuid_of(device: torch.device) -> bytes | None:
     """The UUID by which a server knows this device, if it is a GPU whose memory can be shared."""
     if device.type != "cuda" or torch.version.cuda is None or sys.platform != "linux":
         return None
-    from batchwell.protocol.segments.gpu import CudaError, gpu_uuid
+    from batchwell.protocol.segments.cuda import CudaError, gpu_uuid
 
     try:
         return gpu_uuid(device.index)

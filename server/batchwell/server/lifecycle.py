@@ -29,7 +29,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 def run(settings: Settings, load: Callable[[], Sequence[Stored]], on_ready: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. Call it on the main thread, which loads, so that a signal stops that too."""
     began = time.monotonic()
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its core prints a line for every failed TLS handshake
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or its core prints past our log, at every failed TLS handshake
     _raise_descriptor_limit()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _interrupt)

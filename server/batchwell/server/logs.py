@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import sys
 import threading
 from datetime import UTC, datetime
@@ -85,7 +84,6 @@ def configure(format: str) -> None:
         logging.captureWarnings(True)
         sys.excepthook = _log_crash
         threading.excepthook = lambda crash: _log_crash(crash.exc_type, crash.exc_value, crash.exc_traceback)
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its C core writes straight to the descriptor
 
 
 def is_json() -> bool:

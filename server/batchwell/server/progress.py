@@ -3,24 +3,23 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from batchwell.protocol.errors import format_bytes
 from batchwell.server import logs
+from batchwell.server.storage.transfer import Progress
 from batchwell.server.terminal import plain_console, printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-ProgressCallback = Callable[[str, int, int], None]
-
 _SECONDS_BETWEEN_LINES = 5.0
 
 
 @contextmanager
-def show_progress() -> Iterator[ProgressCallback]:
+def show_progress() -> Iterator[Progress]:
     """Yield a callback `(dataset, bytes_done, bytes_total)`, which any thread may call.
 
     A terminal gets a bar for each dataset. Anything else gets a line every few seconds, so none for a
@@ -35,7 +34,7 @@ def show_progress() -> Iterator[ProgressCallback]:
 
 
 @contextmanager
-def _bars(console: "Console") -> Iterator[ProgressCallback]:
+def _bars(console: "Console") -> Iterator[Progress]:
     from rich import progress
 
     bars = progress.Progress(
@@ -63,7 +62,7 @@ def _bars(console: "Console") -> Iterator[ProgressCallback]:
         yield update
 
 
-def _sparse_lines() -> ProgressCallback:
+def _sparse_lines() -> Progress:
     lock = threading.Lock()
     last_line = time.monotonic()
 

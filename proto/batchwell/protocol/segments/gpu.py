@@ -8,9 +8,7 @@ import torch
 from batchwell.protocol.description import Placement
 from batchwell.protocol.schema import FieldSpec, Schema
 from batchwell.protocol.segments import Bytes, Rows
-from batchwell.protocol.segments.cuda import CudaError, Gpu, GpuMemory, gpu_uuid
-
-__all__ = ["CudaError", "GpuSegment", "gpu_uuid"]
+from batchwell.protocol.segments.cuda import CudaError, Gpu, GpuMemory
 
 # index_select lacks these types in some releases, so they are gathered as others of their width.
 _GATHERED_AS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -27,8 +27,7 @@ class Array(NamedTuple):
 
 
 class ArrayCache:
-    def __init__(self, capacity: int = limits.ARRAY_CACHE_BYTES) -> None:
-        self._capacity = capacity
+    def __init__(self) -> None:
         self._arrays: OrderedDict[tuple[int, str], Array] = OrderedDict()
         self._uploading_bytes = 0
         self.nbytes = 0
@@ -67,7 +66,7 @@ class ArrayCache:
             self.nbytes += array.values.nbytes + _ENTRY_OVERHEAD_BYTES
         self._arrays.move_to_end(key)
         # A request can need two arrays at once.
-        while self.nbytes > self._capacity and len(self._arrays) > 2:
+        while self.nbytes > limits.ARRAY_CACHE_BYTES and len(self._arrays) > 2:
             _, oldest = self._arrays.popitem(last=False)
             self.nbytes -= oldest.values.nbytes + _ENTRY_OVERHEAD_BYTES
 
