@@ -1,15 +1,32 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+DOCKER = ROOT / "docker"
 
 # Child processes import this checkout too, installed or not.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(ROOT), *(str(ROOT / part) for part in ("proto", "server", "client"))]
     + [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
 )
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working folder, so that paths read as users write them."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def without_collector():
+    """So that whatever a reference cycle holds stays held."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import socket
@@ -83,13 +82,9 @@ def test_an_unguarded_script_runs_once_and_its_server_ends_with_it(ending):
         eventually(lambda: has_ended(server))
 
 
-def test_the_callers_arrays_are_let_go_at_once():
+def test_the_callers_arrays_are_let_go_at_once(without_collector):
     values = np.ones((20, 1 << 20), np.uint8)
     alive = weakref.ref(values)
-    gc.disable()
-    try:
-        with serve({"data": {"x": values}}, device="cpu"):
-            del values
-            assert alive() is None
-    finally:
-        gc.enable()
+    with serve({"data": {"x": values}}, device="cpu"):
+        del values
+        assert alive() is None

@@ -39,11 +39,8 @@ def test_trainers_do_not_notice_one_that_joins_late_stops_or_is_killed(tmp_path)
             assert json.loads(stdout.splitlines()[-1]) == next(iter(expected)).tolist()
 
         steady, stopped, killed = start("auto", 100, 1), start("wire", 64, 2), start("auto", 7, 3)
-        assert [each.stdout.readline().strip() for each in (steady, stopped, killed)] == [
-            "shared-memory",
-            "wire",
-            "shared-memory",
-        ]
+        transports = [each.stdout.readline().strip() for each in (steady, stopped, killed)]
+        assert transports == ["shared-memory", "wire", "shared-memory"]
         stopped.send_signal(signal.SIGSTOP)
         killed.kill()
         late = start("auto", 999, 4)

@@ -10,8 +10,7 @@ from tests.markdown import code_blocks, commands
 from tests.support import BATCHWELL, ServerProcess
 
 
-def test_the_first_commands_and_the_trainer_run_as_written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_first_commands_and_the_trainer_run_as_written(here):
     with h5py.File("train.h5", "w") as file:
         file["x"], file["y"] = np.full((1000, 3, 4, 4), 255, np.uint8), np.arange(1000)
     inspect, serve = (words[1:] for words in commands("README.md", "Use it") if words[0] == "batchwell")

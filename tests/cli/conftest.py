@@ -9,9 +9,8 @@ from batchwell.server import logs
 
 
 @pytest.fixture
-def batchwell(monkeypatch, capsys, tmp_path):
+def batchwell(monkeypatch, capsys, here):
     """Run the command in this process, from an empty folder and with none of the user's variables."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logs, "configure", lambda format: None)  # which would outlast the test
     for name in [name for name in os.environ if name.startswith("BATCHWELL_")]:
         monkeypatch.delenv(name)

@@ -9,8 +9,10 @@ import pytest
 from batchwell.cli import config_file, options
 from batchwell.server import lifecycle, storage
 from batchwell.server.settings import Settings
+from tests.conftest import ROOT
+from tests.markdown import code_blocks
 
-MANUAL = Path(__file__).parents[2] / "docs/server.md"
+MANUAL = "docs/server.md"
 
 # As release 0.1 reads it. Every later release must too, so add to this and change nothing.
 EVERY_KEY = """
@@ -240,11 +242,11 @@ def test_a_mistake_in_a_variable_names_it(batchwell, project, name, value):
 
 
 def test_the_manual_lists_every_option():
-    manual = MANUAL.read_text()
+    manual = (ROOT / MANUAL).read_text()
     for option in (*options.SERVING, *options.ACCESS, *options.READING):
         assert re.search(rf"`--{option.key}\b.*`{option.variable}` \| `{option.key}`", manual), option.name
 
 
 def test_the_manuals_file_is_accepted(project):
-    text = re.search(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    (text,) = code_blocks(MANUAL, language="toml")
     assert config_file.read(config(project, text)).datasets

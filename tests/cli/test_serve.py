@@ -75,10 +75,8 @@ def test_json_logs_are_all_that_standard_error_carries(sources, tmp_path):
         entries = [json.loads(line) for line in server.stderr.splitlines()]
     assert server.stdout == f"ready on {server.address}\n"
     assert {entry["dataset"]: entry["rows"] for entry in entries if "fields" in entry}["colour"] == 5
-    assert [entry["dataset"] for entry in entries if entry["level"] == "warning"] == [
-        "pets",
-        "cased",
-    ]  # one class, and twins
+    warned_of = [entry["dataset"] for entry in entries if entry["level"] == "warning"]
+    assert warned_of == ["pets", "cased"]  # one class, and twins
 
 
 def fail(*arguments):

@@ -1,10 +1,9 @@
 """The Kubernetes manifests, as values."""
 
-from pathlib import Path
-
 import yaml
 
-DOCKER = Path(__file__).parents[2] / "docker"
+from tests.conftest import DOCKER
+
 FILES = sorted(path.name for path in (DOCKER / "kubernetes").glob("*.yaml"))
 
 

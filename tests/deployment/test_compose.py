@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-DOCKER = Path(__file__).parents[2] / "docker"
+from tests.conftest import DOCKER
+
 SETTINGS = {"BATCHWELL_TOKEN": "a-token", "DATA": "/srv/data", "SOURCES": "train.h5"}
 
 

@@ -4,15 +4,14 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+from tests.conftest import DOCKER
 from tests.support import BATCHWELL, ServerProcess, numbered
 
-DOCKER = Path(__file__).parents[2] / "docker"
 WITHOUT_TORCH = [sys.executable, "-c", "import sys; sys.modules['torch'] = None; import batchwell.cli as c; c.main()"]
 
 

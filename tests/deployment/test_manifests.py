@@ -8,7 +8,8 @@ pytest.importorskip("kubernetes_validate", reason="it validates the manifests, a
 
 from kubernetes_validate import utils as schemas
 
-from tests.deployment.manifests import DOCKER, FILES, containers, find, objects, pod, variables
+from tests.conftest import DOCKER
+from tests.deployment.manifests import FILES, containers, find, objects, pod, variables
 
 OLDEST_RELEASE = {"servers.yaml": "1.28", "job.yaml": "1.28", "job-sidecar.yaml": "1.34"}
 PAIRS = [("servers.yaml", "job.yaml"), ("job-sidecar.yaml", "job-sidecar.yaml")]

@@ -11,8 +11,9 @@ import pytest
 pytest.importorskip("yaml", reason="it reads the manifests, and comes with the `test` extra")
 
 from batchwell.client import ROW, connect
+from tests.conftest import DOCKER
 from tests.deployment import rank
-from tests.deployment.manifests import DOCKER, containers, variables
+from tests.deployment.manifests import containers, variables
 from tests.deployment.nodes import two_nodes, why_not
 from tests.support import eventually, numbered
 

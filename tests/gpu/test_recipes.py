@@ -6,7 +6,7 @@ from batchwell.client.augment import Compose, Crop, Cutout, Flip, Normalize, Qua
 from batchwell.server import serve
 from tests.training import situations
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("here")]
 
 EVERYTHING = Compose(
     Crop(padding=4, fill={"image": (1, 2, 3), "mask": "reflect"}),
@@ -16,11 +16,6 @@ EVERYTHING = Compose(
     Normalize(mean=(1, 2, 3), std=2, scale=1, on="image"),
     on=("image", "mask"),
 )
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,7 @@ def pem(tmp_path_factory):
     return folder
 
 
-def test_the_default_is_loopback_and_any_other_address_needs_a_token_or_a_waiver(caplog):
+def test_the_default_is_loopback_and_any_other_address_needs_a_token_or_a_waiver():
     def check(host, **settings):
         listening.check_access(listening.Address(host, 50051), Settings(**settings))
 

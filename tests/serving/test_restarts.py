@@ -114,7 +114,7 @@ def test_a_loading_server_is_waited_for_and_can_be_stopped(source, new_trainer, 
         assert np.array_equal(trainer.do("take", 3), unbroken(3))
 
 
-def test_a_server_leaves_nothing_behind_and_tidies_up_after_a_killed_one(source, server, tmp_path):
+def test_a_server_leaves_nothing_behind_and_tidies_up_after_a_killed_one(source, tmp_path):
     with ServerProcess(*source, "--socket-dir", tmp_path) as restarted:
         restarted.kill()
         (stale,) = tmp_path.iterdir()

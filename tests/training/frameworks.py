@@ -11,11 +11,12 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
-from batchwell.client import ROW, connect
+from batchwell.client import connect
 from batchwell.server import serve
 from tests.conftest import ROOT
 from tests.markdown import Reader
 from tests.support import free_address, start_python
+from tests.training.model import in_step_order
 
 
 def recipes(**given):
@@ -58,20 +59,13 @@ def parts():
     return data.subset(slice(301)), data.subset(slice(301, 432))
 
 
-def order(dataset, epochs):
-    """The rows that one trainer would see."""
-    stream = dataset.batches(len(dataset), ROW, rank=0, world_size=1)
-    return [row for _ in range(epochs) for batch in stream for row in batch.tolist()]
-
-
 def over_ranks(batches):
-    """The rows of all ranks' batches, step by step."""
+    """The rows of this rank's batches and the others'."""
     everyone = [batches]
     if dist.is_initialized():
         everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, batches)
-    steps = range(max(map(len, everyone)))
-    return [row for step in steps for each in everyone if step < len(each) for row in each[step]]
+    return in_step_order(everyone)
 
 
 @contextlib.contextmanager

@@ -5,11 +5,12 @@ import itertools
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 from batchwell.client import ROW, BatchwellError, Field
-from tests.training.frameworks import no_warning_of_ours, order, over_ranks, parts, recipes, run_example
+from tests.training.frameworks import no_warning_of_ours, over_ranks, parts, recipes, run_example
+from tests.training.model import Wrapper, first_epochs
 
 FIELDS = {"x": Field("x", shape=-1, scale=1 / 255), "labels": ROW}
 
@@ -25,18 +26,6 @@ class Counting(torch.nn.Module):
             self.trained.append(labels.tolist())
         logits = self.layer(x)
         return {"loss": logits.square().mean(), "logits": logits}
-
-
-class Wrapper(IterableDataset):
-    def __init__(self, stream):
-        self.stream = stream
-
-    def __iter__(self):
-        return iter(self.stream)
-
-
-def rows_of(batches):
-    return [batch["labels"].tolist() for batch in batches]
 
 
 def check_accelerate(train):
@@ -60,7 +49,7 @@ def check_accelerate(train):
         job.accelerator.load_state("state")
         train_on(job, itertools.chain(job.loader, job.loader))
     assert job.accelerator.num_processes == 2
-    assert over_ranks(broken.trained + resumed.trained) == order(train, 3)
+    assert over_ranks(broken.trained + resumed.trained) == first_epochs(train.rows, 3)
 
     with pytest.raises(BatchwellError, match="register_for_checkpointing"):
         skip_first_batches(job.loader, 2)
@@ -70,10 +59,10 @@ def check_accelerate_with_a_dataloader(train):
     accelerator = Accelerator()
     with no_warning_of_ours():
         unprepared = DataLoader(train.batches(64, FIELDS), batch_size=None)
-        assert over_ranks(rows_of(unprepared)) == order(train, 1)
+        assert over_ranks([batch["labels"].tolist() for batch in unprepared]) == first_epochs(train.rows, 1)
         whole = accelerator.prepare(DataLoader(train.batches(64, FIELDS, rank=0, world_size=1), batch_size=None))
         gathered = [accelerator.gather_for_metrics(batch["labels"]) for _ in range(2) for batch in whole]
-        assert torch.cat(gathered).tolist() == order(train, 2)
+        assert torch.cat(gathered).tolist() == first_epochs(train.rows, 2)
 
     for dispatch, workers in itertools.product((None, False), (0, 1)):
         accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
@@ -99,7 +88,7 @@ def check_trainer(train, test, **options):
 
     trainer = trained()
     unbroken = trainer.model.trained
-    assert over_ranks(unbroken) == order(train, 2)
+    assert over_ranks(unbroken) == first_epochs(train.rows, 2)
     for step in range(1, trainer.state.global_step):
         resumed = trained(f"trainer/checkpoint-{step}").model
         assert 0 < len(resumed.trained) < len(unbroken)

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from batchwell.client import ROW, Field
-from tests.training.frameworks import no_warning_of_ours, order, over_ranks, parts, recipes
+from tests.training.frameworks import no_warning_of_ours, over_ranks, parts, recipes
+from tests.training.model import first_epochs
 
 FIELDS = (Field("x", shape=-1, scale=1 / 255), ROW)
 EPOCHS = 3
@@ -77,7 +78,7 @@ def check_every_checkpoint_resumes(folder, start=None, ranks=1, **options):
 def check_rows_and_resume(folder, ranks):
     train, test = parts()
     unbroken = check_every_checkpoint_resumes(folder, ranks=ranks)
-    assert over_ranks(unbroken.trained) == order(train, EPOCHS)
+    assert over_ranks(unbroken.trained) == first_epochs(train.rows, EPOCHS)
     assert sorted(over_ranks(unbroken.validated)) == sorted(test.rows.tolist() * EPOCHS)
 
 
@@ -85,7 +86,7 @@ def check_wrapped_stream(folder, ranks):
     train, _ = parts()
     module = Counting()
     trainer(ranks, limit_val_batches=0).fit(module, DataLoader(train.batches(64, FIELDS), batch_size=None))
-    assert over_ranks(module.trained) == order(train, EPOCHS)
+    assert over_ranks(module.trained) == first_epochs(train.rows, EPOCHS)
 
     first_epochs_end = f"{folder}/epoch-{len(module.trained) // EPOCHS}.ckpt"
     loader = DataLoader(train.batches(64, FIELDS), batch_size=None)

@@ -4,7 +4,7 @@ import itertools
 import warnings
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchwell.protocol.order import shuffled
 
@@ -15,6 +15,10 @@ def order(rows, epoch, seed=0):
     return rows[shuffled(len(rows), seed, epoch, np.arange(len(rows)))].tolist()
 
 
+def first_epochs(rows, count):
+    return [row for epoch in range(count) for row in order(rows, epoch)]
+
+
 def dealt(rows, batch_size, rank=0, world_size=1, drop_last=False):
     """One rank's batches of these rows, without padding."""
     batches = []
@@ -23,6 +27,22 @@ def dealt(rows, batch_size, rank=0, world_size=1, drop_last=False):
         if len(step) == batch_size * world_size or not drop_last:
             batches.append(np.array_split(step, world_size)[rank].tolist())
     return [batch for batch in batches if batch]
+
+
+def in_step_order(ranks):
+    """The rows of each rank's batches, step by step."""
+    steps = itertools.zip_longest(*ranks, fillvalue=())
+    return [row for step in steps for batch in step for row in batch]
+
+
+class Wrapper(IterableDataset):
+    """A user's own dataset, which hides the stream from its loader."""
+
+    def __init__(self, stream):
+        self.stream = stream
+
+    def __iter__(self):
+        yield from self.stream
 
 
 def batches_of(stream, most=None):

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.training import situations
-from tests.training.frameworks import order, parts, run_example, run_ranks, served_digits
+from tests.training.frameworks import parts, run_example, run_ranks, served_digits
+from tests.training.model import first_epochs
 
 
 def test_lightning_on_two_ranks(tmp_path):
@@ -13,10 +14,9 @@ def test_accelerate_and_the_hugging_face_trainer_on_two_ranks(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-def test_lightning_in_one_process(tmp_path, monkeypatch):
+def test_lightning_in_one_process(here, monkeypatch):
     from tests.training import lightning_job as job
 
-    monkeypatch.chdir(tmp_path)
     with served_digits() as environment:
         monkeypatch.setenv(*environment.popitem())
         train, _ = parts()
@@ -40,7 +40,7 @@ def test_lightning_in_one_process(tmp_path, monkeypatch):
             job.trainer(limit_val_batches=0).fit(module, train.batches(128, job.FIELDS), ckpt_path="plain/batch-2.ckpt")
         module = job.Counting()
         job.trainer(limit_val_batches=0).fit(module, train.batches(128, job.FIELDS), ckpt_path="plain/epoch-5.ckpt")
-        assert [row for batch in module.trained for row in batch] == order(train, job.EPOCHS)[len(train) :]
+        assert [row for batch in module.trained for row in batch] == first_epochs(train.rows, job.EPOCHS)[len(train) :]
 
         assert run_example("with_lightning.py")["trainer"].callback_metrics["accuracy"] > 0.9
     situations.cameras_in_lightning()

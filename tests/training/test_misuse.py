@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell.client import connect
+from tests.training.model import Wrapper
 
 
 @pytest.fixture
@@ -22,10 +23,7 @@ def strict():
         yield
 
 
-class Samples(IterableDataset):
-    def __init__(self, stream):
-        self.stream = stream
-
+class Samples(Wrapper):
     def __iter__(self):
         return (sample for batch in self.stream for sample in batch)
 

@@ -4,22 +4,12 @@ import copy
 import pickle
 
 import pytest
-from torch.utils.data import IterableDataset
 
-from tests.training.model import batches_of, dealt, loader_of, order, rows_of
+from tests.training.model import Wrapper, batches_of, dealt, loader_of, order, rows_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:This DataLoader will create")
 
 ROWS, BATCH_SIZE = 100, 8
-
-
-class Wrapper(IterableDataset):
-    def __init__(self, stream):
-        self.stream = stream
-
-    def __iter__(self):
-        for batch in self.stream:
-            yield batch.clone()
 
 
 LOADERS = {

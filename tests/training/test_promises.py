@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell.client import ROW, connect
-from tests.training.model import batches_of, dealt, loader_of, order, rows_of
+from tests.training.model import batches_of, dealt, in_step_order, loader_of, order, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 
@@ -32,11 +32,6 @@ def data(request, address):
 
 def rank_streams(data, batch_size, world_size, **options):
     return [data.batches(batch_size, "y", rank=rank, world_size=world_size, **options) for rank in range(world_size)]
-
-
-def in_step_order(ranks):
-    steps = max(map(len, ranks))
-    return [row for step in range(steps) for batches in ranks for batch in batches[step : step + 1] for row in batch]
 
 
 @examples(40)

@@ -5,14 +5,10 @@ import torch
 from batchwell.client import connect
 from batchwell.server import serve
 from tests.training import situations
-from tests.training.frameworks import order, recipes
+from tests.training.frameworks import recipes
+from tests.training.model import first_epochs
 
-pytestmark = pytest.mark.filterwarnings("error:::batchwell")
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = [pytest.mark.filterwarnings("error:::batchwell"), pytest.mark.usefixtures("here")]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +56,7 @@ def test_training_by_steps(address, stop):
     reader = recipes(data=data, checkpoint={}, train_step=lambda x, y: seen.extend(y.tolist()))
     for steps in (stop, 12):
         reader.run("Training by steps, without end", steps=steps)
-    assert seen == order(data, 3)
+    assert seen == first_epochs(data.rows, 3)
 
 
 def test_mean_and_deviation(pictures):

@@ -6,12 +6,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell.client import Balanced, connect
 from tests.support import run_python
-from tests.training.model import batches_of, dealt, loader_of, order, rows_of
+from tests.training.model import Wrapper, batches_of, dealt, loader_of, order, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 
@@ -62,13 +61,10 @@ def test_a_stream_resumes(small, kind, carry):
     check_resume(lambda: STREAMS[kind](small), carry)
 
 
-class StatefulWrapper(IterableDataset):
+class StatefulWrapper(Wrapper):
     def __init__(self, stream):
-        self.stream = stream
+        super().__init__(stream)
         self.state_dict, self.load_state_dict = stream.state_dict, stream.load_state_dict
-
-    def __iter__(self):
-        yield from self.stream
 
 
 @pytest.mark.parametrize(

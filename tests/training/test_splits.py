@@ -45,46 +45,12 @@ def test_splits_and_draws_never_change(labelled, address):
         [20, 22, 23, 24, 26, 27, 30, 31],
         [21, 25, 28, 29],
     ]
-    assert connect(address, "large").split(0.9999, 0.0001, seed=2)[1].rows.tolist() == [
-        3918,
-        17006,
-        17115,
-        19936,
-        35406,
-        49811,
-        50314,
-        65046,
-        79815,
-        95431,
-    ]
-    assert rows_of(twelve.batches(5, ROW, seed=3, weights=range(12))) == [
-        30,
-        24,
-        31,
-        28,
-        27,
-        29,
-        31,
-        29,
-        24,
-        31,
-        23,
-        30,
-    ]
-    assert rows_of(twelve.batches(5, ROW, weights=Balanced("label"))) == [
-        20,
-        31,
-        30,
-        31,
-        29,
-        27,
-        25,
-        26,
-        26,
-        22,
-        26,
-        25,
-    ]
+    _, ten = connect(address, "large").split(0.9999, 0.0001, seed=2)
+    assert ten.rows.tolist() == [3918, 17006, 17115, 19936, 35406, 49811, 50314, 65046, 79815, 95431]
+    weighted = twelve.batches(5, ROW, seed=3, weights=range(12))
+    assert rows_of(weighted) == [30, 24, 31, 28, 27, 29, 31, 29, 24, 31, 23, 30]
+    balanced = twelve.batches(5, ROW, weights=Balanced("label"))
+    assert rows_of(balanced) == [20, 31, 30, 31, 29, 27, 25, 26, 26, 22, 26, 25]
 
 
 def test_parts_are_disjoint_cover_and_get_their_share_of_each_class():

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from batchwell.client import BatchwellError, connect, loaders
 from tests.support import TRANSPORTS, run_python
-from tests.training.model import batches_of, dealt, loader_of, order, rows_of
+from tests.training.model import batches_of, dealt, first_epochs, loader_of, order, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -92,7 +92,7 @@ def test_a_wrapper_may_make_several_passes_or_choose_the_epoch(small, persists):
         yield from stream
 
     loader = loader_of(Generated(twice), 2, persistent_workers=persists)
-    assert rows_of(loader) + rows_of(loader) == [row for epoch in range(4) for row in order(1000, epoch)]
+    assert rows_of(loader) + rows_of(loader) == first_epochs(1000, 4)
     loader = loader_of(Generated(fifth), 2, persistent_workers=persists)
     assert rows_of(loader) == rows_of(loader) == order(1000, 5)
 
