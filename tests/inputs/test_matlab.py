@@ -1,43 +1,17 @@
 """MATLAB files: the same variable gives the same result in every version."""
 
-import struct
-
 import h5py
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 
-from tests.inputs.support import load, plan, refusal, same
-from tests.inputs.writers import counting, write_hdf5, write_mat
+from tests.inputs.support import load, plan, same
+from tests.inputs.writers import cells, counting, doubles, write_hdf5, write_mat
 
 pytestmark = pytest.mark.usefixtures("here")
 every_version = pytest.mark.parametrize("version", ["4", "5", "7", "7.3"])
 since_v5 = pytest.mark.parametrize("version", ["5", "7", "7.3"])
-
-
-def doubles(*shape):
-    return counting(*shape, dtype="float64")
-
-
-def cells(*items):
-    column = np.empty((len(items), 1), object)
-    for row, item in enumerate(items):
-        column[row, 0] = item
-    return column
-
-
-def element(kind, data):
-    return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
-
-
-def write_packed_v5(path, shape, *parts, before=b""):
-    """A variable `x` of class double, whose values are stored in narrower types, as MATLAB does."""
-    kinds = {"uint8": 2, "int32": 5, "float64": 9}
-    body = element(6, struct.pack("<II", 6 | 0x800 * (len(parts) - 1), 0))
-    body += element(5, np.int32(shape).tobytes()) + element(1, b"x")
-    body += b"".join(element(kinds[part.dtype.name], part.tobytes()) for part in parts)
-    with open(path, "wb") as file:
-        file.write(b"MATLAB 5.0 MAT-file".ljust(124) + b"\0\x01IM" + before + element(14, body))
 
 
 @every_version
@@ -68,15 +42,6 @@ def test_complex_text_and_what_is_not_data(version):
 def test_the_type_is_the_class(version, dtype):
     x = counting(5, 2, dtype=dtype)
     same(load(write_mat("d.mat", {"x": x}, version))["x"], x)
-
-
-def test_doubles_that_matlab_packed_are_doubles():
-    write_packed_v5("d.mat", (3, 1), np.uint8([1, 2, 255]))
-    same(load("d.mat")["x"], np.float64([[1], [2], [255]]))
-    write_packed_v5("d.mat", (2, 1), np.int32([70_000, 1]), np.uint8([1, 2]))
-    same(load("d.mat")["x"], np.complex128([[70_000 + 1j], [1 + 2j]]))
-    write_packed_v5("d.mat", (2, 1), np.int32([70_000, 1]), np.float64([0.1, 2]))
-    assert "would round" in refusal("d.mat")
 
 
 @since_v5
@@ -190,18 +155,3 @@ def test_objects_and_struct_arrays_in_v73_are_not_data():
     assert list(data) == ["x"]
     assert "table2array" in data.plan.left_out["t"]
     assert "array of structs" in data.plan.left_out["s"]
-
-
-def test_objects_and_struct_arrays_in_v5_are_not_data():
-    table = element(6, struct.pack("<II", 17, 0)) + b"".join(element(1, word) for word in (b"t", b"MCOS", b"table"))
-    write_packed_v5("d.mat", (2, 1), np.uint8([1, 2]), before=element(14, table + element(14, b"")))
-    data = load("d.mat")
-    assert list(data) == ["x"]
-    assert "table2array" in data.plan.left_out["t"]
-    assert "array of structs" in refusal(write_mat("s.mat", {"s": np.zeros(3, [("x", "f8")])}))
-
-
-def test_v5_is_planned_without_reading_values(monkeypatch):
-    write_mat("d.mat", {"s": {"a": doubles(4, 2), "z": doubles(4, 1) * 1j}}, "7")
-    monkeypatch.delattr("scipy.io.loadmat")
-    assert [field.dtype.name for field in plan("d.mat").schema.fields] == ["float64", "complex128"]

@@ -17,6 +17,17 @@ def counting(*shape, dtype="float32"):
     return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
 
 
+def doubles(*shape):
+    return counting(*shape, dtype="float64")
+
+
+def cells(*items):
+    column = np.empty((len(items), 1), object)
+    for row, item in enumerate(items):
+        column[row, 0] = item
+    return column
+
+
 def write_hdf5(path, arrays, **layout):
     with h5py.File(path, "w") as file:
         for name, values in arrays.items():

@@ -1,99 +1,95 @@
-"""MATLAB v5, v6 and v7 files. SciPy reads a variable whole, so they are loaded one at a time."""
+"""MATLAB v5, v6 and v7 files.
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import partial
+They are not left to SciPy, which loads a variable or struct whole, and crashes on some damaged ones.
+"""
+
+import math
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from batchwell.protocol.dtypes import DType
-from batchwell.protocol.errors import InputError
 from batchwell.server.readers.interface import Contents, Target, Unservable
+from batchwell.server.readers.matlab import v5_headers as headers
 from batchwell.server.readers.matlab import variables as matlab
-from batchwell.server.readers.matlab.v5_headers import Variable, list_variables
-from batchwell.server.readers.memory import sliced
+from batchwell.server.readers.matlab.streams import Loaded, Stream, read_numbers
+from batchwell.server.readers.matlab.v5_headers import Variable
 from batchwell.server.readers.options import ReadOptions
 from batchwell.server.readers.raw import Raw, contents_of
-from batchwell.server.readers.sharing import Shared
 
 _REASONS = {"cell": matlab.CELLS, "struct": matlab.STRUCT_ARRAY, "sparse": matlab.SPARSE}
+_UTF8 = 16
+_CHARACTER_PACKINGS = {1: "u1", 2: "u1", 4: "u2", 17: "u2", 18: "u4"}
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:
     variables: dict[str, Variable] = {}
-    with path.open("rb") as file:
-        for variable in list_variables(file, path.stat().st_size):
-            variables.setdefault("/".join(variable.path), variable)  # of two with one name, SciPy gives the first
-    values = _Values(path, (variable.path[0] for variable in variables.values()))
+    for variable in headers.list_variables(path):
+        variables.setdefault("/".join(variable.path), variable)  # of two with one name, the first, as in SciPy
     raws, left_out = [], {}
     for name, variable in variables.items():
-        if 0 in variable.shape:
+        matlab_class, shape = variable.matlab_class, variable.shape
+        if 0 in shape:
             left_out[name] = matlab.EMPTY
-        elif dtype := matlab.type_of(variable.matlab_class, is_complex=variable.is_complex):
-            raws.append(values.numbers(name, variable, dtype))
-        elif variable.matlab_class == "cellstr" or (variable.matlab_class == "char" and not variable.shape[2:]):
-            raws.append(values.text(name, variable))
+        elif dtype := matlab.type_of(matlab_class, is_complex=variable.is_complex):
+            read = partial(_read_numbers, variable, dtype.itemsize)
+            raws.append(Raw(name, shape[::-1], dtype.carrier, read).transposed())
+        elif matlab_class == "cellstr":
+            raws.append(matlab.text(name, shape[::-1], partial(_read_cells, variable)).transposed())
+        elif matlab_class == "char" and not shape[2:]:
+            raws.append(matlab.text(name, (shape[0], 1), partial(_read_rows, variable)))
         else:
-            left_out[name] = _REASONS.get(variable.matlab_class) or matlab.why_not_data(variable.matlab_class)
-    contents = contents_of(raws, left_out, samples_at_either_end=True)
-
-    def read(targets: Mapping[str, Target]) -> None:
-        by_variable: dict[str, dict[str, Target]] = defaultdict(dict)
-        for name, target in targets.items():
-            by_variable[variables[name].path[0]][name] = target
-        for top, own_targets in by_variable.items():
-            with values.variables[top].use():  # loaded once for all the fields of a struct
-                contents.read(own_targets)
-
-    return replace(contents, read=read)
+            left_out[name] = _REASONS.get(matlab_class) or matlab.why_not_data(matlab_class)
+    return contents_of(raws, left_out, samples_at_either_end=True)
 
 
-class _Values:
-    def __init__(self, path: Path, names: Iterable[str]) -> None:
-        self._path = path
-        self.variables = {name: Shared(partial(self._load, name)) for name in names}
-
-    def _load(self, variable: str) -> Any:
-        import scipy.io
-
-        # Without `mat_dtype`, which drops imaginary parts: values take their class as they are stored.
-        with self._path.open("rb") as file:
-            return scipy.io.loadmat(file, variable_names=[variable])[variable]
-
-    def numbers(self, name: str, variable: Variable, dtype: DType) -> Raw:
-        def read(target: Target) -> None:
-            values = self._find(variable)
-            if values.shape != variable.shape:
-                raise ValueError(f"{name!r} does not have the shape that its header gives")
-            if values.dtype.name == "complex64" != dtype.name and not _are_small_integers(values):
-                raise InputError(f"{self._path}: SciPy would round the complex {name!r}. Save it with -v7.3.")
-            sliced(name, values.shape, values.dtype, values.__getitem__).read(target)
-
-        return Raw(name, variable.shape, dtype.carrier, read)
-
-    def text(self, name: str, variable: Variable) -> Raw:
-        if variable.matlab_class == "char":
-            shape = (variable.shape[0], 1)
-            return matlab.text(name, shape, lambda: [row.rstrip(" \0") for row in self._find(variable).tolist()])
-        return matlab.text(name, variable.shape, lambda: list(map(_cell_text, self._find(variable).flat)))
-
-    def _find(self, variable: Variable) -> Any:
-        name, *fields = variable.path
-        with self.variables[name].use() as value:
-            for field in fields:
-                value = value[field].flat[0]
-            return value
+def _read_numbers(variable: Variable, itemsize: int, target: Target) -> None:
+    stream = variable.open()
+    parts = [(stream, packed := headers.enter_numbers(stream, variable.shape, variable.end))]
+    if variable.is_complex:  # all the real values come first, so a second stream goes ahead
+        stream = stream.bookmark()()
+        stream.skip_to(stream.position + math.prod(variable.shape) * packed.itemsize)
+        parts.append((stream, headers.enter_numbers(stream, variable.shape, variable.end)))
+    read_numbers(parts, variable.shape[::-1], itemsize, target)
+    _finish(variable, stream)
 
 
-def _cell_text(cell: Any) -> str:
-    if not isinstance(cell, np.ndarray) or (cell.size and (cell.dtype.kind != "U" or cell.size > 1)):
-        raise Unservable(matlab.CELLS)
-    return str(cell.flat[0]).rstrip(" \0") if cell.size else ""
+def _read_rows(variable: Variable) -> list[str]:
+    return _rows(_load(variable), variable.shape)
 
 
-def _are_small_integers(values: Any) -> bool:
-    """SciPy gives complex64 for complex doubles that MATLAB packed as int32, which only these survive."""
-    return all(((part == np.rint(part)) & (abs(part) < 1 << 23)).all() for part in (values.real, values.imag))
+def _read_cells(variable: Variable) -> list[str]:
+    cells = _load(variable)
+
+    @cache  # labels repeat
+    def text(content: bytes) -> str:
+        cell = Loaded(cells, content)
+        matlab_class, _, shape, _ = headers.matrix_header(cell) if content else ("", 0, (0,), "")
+        if 0 in shape:
+            return ""
+        if matlab_class != "char" or math.prod(shape) != shape[1]:
+            raise Unservable(matlab.CELLS)
+        return _rows(cell, shape)[0]
+
+    return [text(headers.element(cells)[1]) for _ in range(math.prod(variable.shape))]
+
+
+def _rows(stream: Stream, shape: tuple[int, ...]) -> list[str]:
+    kind, data = headers.element(stream)
+    if kind == _UTF8:
+        characters = np.frombuffer(data.decode(errors="replace").encode("utf-32-le"), "<u4")
+    else:
+        characters = np.frombuffer(data, stream.byte_order + _CHARACTER_PACKINGS[kind])
+    return matlab.rows_of(characters.reshape(-1 if shape[0] == 1 else shape[1], shape[0]).T)
+
+
+def _load(variable: Variable) -> Stream:
+    stream = variable.open()
+    content = stream.read(variable.end - stream.position)
+    _finish(variable, stream)
+    return Loaded(stream, content)
+
+
+def _finish(variable: Variable, stream: Stream) -> None:
+    if len(variable.path) == 1:  # a struct was checked when its fields were listed
+        stream.finish()

@@ -11,6 +11,7 @@ from batchwell.server.readers.interface import Target
 from batchwell.server.readers.raw import TEXT, Raw
 from batchwell.server.readers.tiles import whole
 
+BAD_HEADER = "a variable's header is not one that MATLAB writes"
 EMPTY = "it is empty."
 CELLS = "it is a cell array of more than text. Join its cells into one array, with cat or cell2mat."
 STRUCT_ARRAY = "it is an array of structs. Join each of its fields into one array, as in vertcat(s.x)."
@@ -56,5 +57,6 @@ def text(name: str, shape: tuple[int, ...], load: Callable[[], Sequence[str]]) -
 
 
 def rows_of(characters: NDArray[Any]) -> list[str]:
-    """The rows of a char matrix, given as UTF-16 units, without the blanks that pad them."""
-    return [row.astype("<u2").tobytes().decode("utf-16-le", "replace").rstrip(" \0") for row in characters]
+    """The rows of a char matrix, given as UTF-16 units or code points, without the blanks that pad them."""
+    rows = ("".join(map(chr, row)).rstrip(" \0") for row in characters.astype(np.uint32).tolist())
+    return [row.encode("utf-16", "surrogatepass").decode("utf-16", "replace") for row in rows]
