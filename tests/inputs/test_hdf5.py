@@ -28,6 +28,8 @@ LAYOUTS = {
     "growable": {"chunks": (16, 20, 16), "maxshape": (None, None, 20), "compression": "gzip"},
     "lzf": {"compression": "lzf"},
     "zstd": hdf5plugin.Zstd(),
+    "shuffle and zstd": {"chunks": (16, 20, 16), "shuffle": True, **hdf5plugin.Zstd()},
+    "shuffle alone": {"chunks": (16, 20, 16), "shuffle": True},
     "lz4": hdf5plugin.LZ4(),
     "blosc2": hdf5plugin.Blosc2(),
 }
@@ -40,6 +42,16 @@ def test_layouts(layout, dtype):
     write_hdf5("d.h5", {"a/b/x": x}, **LAYOUTS[layout])
     same(load("d.h5")["a/b/x"], x)
     same(load("d.h5", sample_axis="last")["a/b/x"], np.moveaxis(x, -1, 0))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_chunks_of_any_shape_land_in_their_places(seed):
+    random = np.random.default_rng(seed)
+    x = counting(*random.integers(20, 45, 4), dtype=random.choice(["<f4", ">i4", "<f8"]))
+    chunks = tuple(int(random.integers(8, side + 1)) for side in x.shape)
+    write_hdf5("d.h5", {"x": x}, chunks=chunks, **[{}, {"compression": 1}, hdf5plugin.Zstd(1)][seed % 3])
+    same(load("d.h5")["x"], x)
+    same(load("d.h5", sample_axis="last")["x"], np.moveaxis(x, -1, 0))
 
 
 @pytest.mark.parametrize("sample_axis", ["first", "last"])
@@ -197,10 +209,10 @@ def test_helper_processes_give_the_same_values_and_leave(monkeypatch):
     if parallel.CORES == 1:
         pytest.skip("one core needs no helper")
     answered = []
-    read, turn = helpers.Helper.read, helpers.Helpers.turn
+    read, turn = helpers.read, helpers.Helpers.turn
 
-    def spy(self, *request):
-        answered.append((values := read(self, *request)) is not None)
+    def spy(*request):
+        answered.append((values := read(*request)) is not None)
         return values
 
     def turn_in_a_helper(self):
@@ -210,10 +222,10 @@ def test_helper_processes_give_the_same_values_and_leave(monkeypatch):
                 self._start()
         return turn(self)
 
-    monkeypatch.setattr(helpers.Helper, "read", spy)
+    monkeypatch.setattr(helpers, "read", spy)
     monkeypatch.setattr(helpers.Helpers, "turn", turn_in_a_helper)
     x = counting(300, 10_000, dtype=">i4")
-    write_hdf5("d é.h5", {"x": x}, **hdf5plugin.Zstd(1))
+    write_hdf5("d é.h5", {"x": x}, **hdf5plugin.LZ4())
     before = psutil.Process().children()
     same(load("d é.h5")["x"], x)
     assert len(answered) > 1

@@ -16,6 +16,7 @@ Region = tuple[slice, ...]
 TILE_BYTES = min(BLOCK_BYTES, (64 << 20) // CORES)  # each core holds a few, which bounds a load's memory
 _STRAIGHT_TILE_BYTES = min(TILE_BYTES, 4 << 20)  # stays in cache; only a transposition gains from more
 _CACHE_BYTES = 256 << 10
+_SHORT_RUN_BYTES = 64
 
 
 def whole(shape: Sequence[int]) -> Region:
@@ -60,25 +61,23 @@ def tiles(
 
 def grid(region: Region, cell: Sequence[int]) -> Iterator[Region]:
     """The cells that cover a region, in C order, cut short at its far edges."""
-    if not region:
-        yield ()
-        return
-    first = region[0]
-    for start in range(first.start, first.stop, cell[0]):
-        part = slice(start, min(start + cell[0], first.stop))
-        for rest in grid(region[1:], cell[1:]):
-            yield (part, *rest)
+    cuts = [
+        [slice(start, min(start + side, part.stop)) for start in range(part.start, part.stop, side)]
+        for part, side in zip(region, cell, strict=True)
+    ]
+    return itertools.product(*cuts)
 
 
 def copy(out: NDArray[Any], values: NDArray[Any]) -> None:
     """`out[...] = values`, in pieces that fit the processor's cache where the two layouts differ."""
     if values.shape != out.shape:  # broadcasting would fill the block with the wrong values
         raise ValueError(f"it gave {values.shape} values where {out.shape} were expected")
-    if _has_short_runs(values) and _has_short_runs(out) and values.dtype == out.dtype:
+    run_bytes = min(_run_bytes(values), _run_bytes(out))
+    if 0 < run_bytes <= _SHORT_RUN_BYTES and values.dtype == out.dtype:
         # NumPy's inner loop is over the last axis, so make each run one element.
-        run = np.dtype((np.void, values.shape[-1] * values.itemsize))
+        run = np.dtype((np.void, run_bytes))
         values, out = values.view(run)[..., 0], out.view(run)[..., 0]
-    if values.nbytes > _CACHE_BYTES:
+    if values.nbytes > _CACHE_BYTES and run_bytes < _SHORT_RUN_BYTES // 2:  # or little of a cache line is wasted
         axes = _memory_order(values)
         values, out = values.transpose(axes), out.transpose(axes)
         if (order := _memory_order(out)) != tuple(range(out.ndim)):
@@ -88,9 +87,10 @@ def copy(out: NDArray[Any], values: NDArray[Any]) -> None:
     out[...] = values
 
 
-def _has_short_runs(values: NDArray[Any]) -> bool:
-    is_plain = values.ndim > 1 and values.dtype.kind in "biufc"
-    return is_plain and values.strides[-1] == values.itemsize and 0 < values.shape[-1] * values.itemsize <= 64
+def _run_bytes(values: NDArray[Any]) -> int:
+    """Of the last axis, if that is plain numbers side by side."""
+    is_plain = values.ndim > 1 and values.dtype.kind in "biufc" and values.strides[-1] == values.itemsize
+    return values.shape[-1] * values.itemsize if is_plain else 0
 
 
 def _memory_order(values: NDArray[Any]) -> tuple[int, ...]:

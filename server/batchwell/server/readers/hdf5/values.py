@@ -1,18 +1,18 @@
 """Reading one HDF5 array on every core. h5py holds one lock for all its calls, so the work avoids it.
 
 - An array in one stretch of its file, or in plain chunks of whole rows, is read straight from there.
-- Other chunks that are plain, shuffled or gzipped are fetched by h5py, and decoded on threads.
+- Other chunks that are plain, or compressed by gzip or zstd, are fetched by h5py, and decoded on threads.
 - Everything else is read by h5py, and other filters also in helper processes.
 
 Every way reads whole chunks, so none is decompressed twice.
 """
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import deflate
 import h5py
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +20,13 @@ from numpy.typing import NDArray
 from batchwell.protocol.errors import InputError
 from batchwell.server.parallel import in_parallel
 from batchwell.server.readers import flat
-from batchwell.server.readers.hdf5 import helpers
+from batchwell.server.readers.hdf5 import chunks, helpers
 from batchwell.server.readers.hdf5.files import open_file
 from batchwell.server.readers.interface import Target, Unservable
 from batchwell.server.readers.raw import Raw
 from batchwell.server.readers.sharing import Shared
-from batchwell.server.readers.tiles import TILE_BYTES, Region, copy, grid, tiles, whole
+from batchwell.server.readers.tiles import TILE_BYTES, Region, tiles, whole
 
-_SHUFFLE, _GZIP = h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE
 _LEAST_CHUNK_BYTES = 16 << 10  # below this, a turn of a Python loop costs more than the chunk
 _MOST_CHUNK_BYTES = 64 << 20  # larger ones are decoded one at a time, to spare memory
 _GUESSED_TEXT_BYTES = 1024  # a string of variable length may be a label or a document
@@ -58,7 +57,7 @@ def _read(path: Path, name: str, target: Target) -> None:
             return
 
         order = [axis for axis in target.order if axis < len(shape)]
-        limit = min(TILE_BYTES, _COMPRESSED_TILE_BYTES) if filters else TILE_BYTES
+        limit = min(TILE_BYTES, _COMPRESSED_TILE_BYTES) if filters else None
         item_bytes = dtype.itemsize + (_GUESSED_TEXT_BYTES if dtype.hasobject else 0)
         regions = tiles(shape, item_bytes, order, chunk=chunk, limit=limit)
         if not (is_plain and chunk):
@@ -68,11 +67,10 @@ def _read(path: Path, name: str, target: Target) -> None:
                 _read_directly(dataset, target, region)
         elif not filters and (offsets := _row_chunk_offsets(dataset)) is not None:
             flat.read_slabs(Path(dataset.file.filename), offsets, chunk[0], shape, dtype, target)
-        elif chunk_bytes >= _LEAST_CHUNK_BYTES and filters in ([], [_GZIP], [_SHUFFLE], [_SHUFFLE, _GZIP]):
-            in_parallel(partial(_read_chunks, dataset, filters, target), regions)
+        elif chunk_bytes >= _LEAST_CHUNK_BYTES and chunks.can_decode(dataset, filters):
+            in_parallel(chunks.ChunkReader(dataset, filters, target).read, regions)
         else:
-            with _HELPERS.use() as helpers:
-                in_parallel(partial(_read_with_helpers, helpers, dataset, path, name, target), regions)
+            _read_with_helpers(dataset, path, name, target, regions)
 
 
 def _filters(dataset: h5py.Dataset, label: str) -> list[int]:
@@ -129,36 +127,15 @@ def _read_directly(dataset: h5py.Dataset, target: Target, region: Region) -> Non
         dataset.read_direct(block, region)
 
 
-def _read_with_helpers(
-    helpers: helpers.Helpers, dataset: h5py.Dataset, path: Path, name: str, target: Target, region: Region
-) -> None:
-    with helpers.turn() as helper:
-        if helper and (values := helper.read(path, name, region, dataset.dtype)) is not None:
-            target.put(region, values)
-        else:
-            _read_directly(dataset, target, region)
+def _read_with_helpers(dataset: h5py.Dataset, path: Path, name: str, target: Target, regions: Iterable[Region]) -> None:
+    dtype = dataset.dtype  # even this waits for h5py's lock
 
+    def read(region: Region) -> None:
+        with crew.turn() as helper:
+            if helper and (values := helpers.read(helper, path, name, region, dtype)) is not None:
+                target.put(region, values)
+            else:
+                _read_directly(dataset, target, region)
 
-def _read_chunks(dataset: h5py.Dataset, filters: list[int], target: Target, region: Region) -> None:
-    chunk, dtype = dataset.chunks, dataset.dtype
-    size = math.prod(chunk) * dtype.itemsize
-    with flat.filling(target, region, dtype) as block:
-        for cell, place in zip(grid(region, chunk), grid(whole(block.shape), chunk), strict=True):
-            part = block[place]
-            try:
-                skipped, data = dataset.id.read_direct_chunk(tuple(axis.start for axis in cell))
-            except (OSError, RuntimeError):  # never written; or damaged, which h5py will now say
-                part[...] = dataset[cell]
-                continue
-            applied = [code for index, code in enumerate(filters) if not skipped >> index & 1]
-            values = np.frombuffer(deflate.zlib_decompress(data, size) if _GZIP in applied else data, np.uint8)
-            if _SHUFFLE in applied and dtype.itemsize > 1:
-                values = _unshuffle(values, dtype.itemsize)
-            copy(part, values.view(dtype).reshape(chunk)[whole(part.shape)])
-
-
-def _unshuffle(planes: NDArray[Any], itemsize: int) -> NDArray[Any]:
-    values = np.empty_like(planes)
-    for byte, plane in enumerate(planes.reshape(itemsize, -1)):
-        values[byte::itemsize] = plane
-    return values
+    with _HELPERS.use() as crew:
+        in_parallel(read, regions)
