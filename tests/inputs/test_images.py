@@ -63,7 +63,7 @@ def test_the_corpus_images_together(corpus):
     folder = corpus / "images"
     data = load(folder, image_size="32x32")
     assert data["image"].shape == (7, 3, 32, 32)
-    served = dict(zip([path.name for path in data.plan.files], data["image"], strict=True))
+    served = dict(zip(map(os.path.basename, data.plan.files), data["image"], strict=True))
     with Image.open(folder / "basn0g16.png") as image:
         same(served["basn0g16.png"], np.stack([(np.asarray(image) / 257).round().astype(np.uint8)] * 3))
     for name in ("basn4a08.png", "basn6a08.png"):

@@ -31,7 +31,7 @@ class Plan:
     left_out: Mapping[str, str] = field(default_factory=dict)  # array -> the reason, and how to select it
     notes: list[str] = field(default_factory=list)  # for the start-up table; `load` may add more
     warnings: list[str] = field(default_factory=list)  # likewise, for what is probably a mistake
-    files: tuple[Path, ...] = ()  # every file whose bytes reach the dataset, linked ones included
+    files: tuple[Path | str, ...] = ()  # every file whose bytes reach the dataset, linked ones included
 
 
 @dataclass(frozen=True)

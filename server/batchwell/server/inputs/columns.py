@@ -1,6 +1,7 @@
 """The pieces that a plan is put together from."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,7 @@ class Shard:
     def check_expansion(self, arrays: list[Array]) -> None:
         claimed = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
         if self.path and claimed > EXPANSION_FLOOR_BYTES:
-            held = sum(path.stat().st_size for path in {self.path, *self.contents.files})
+            held = sum(os.path.getsize(path) for path in {self.path, *self.contents.files})
             if claimed > MOST_EXPANSION * held:
                 raise InputError(
                     f"{self.label}: its {format_bytes(held)} claim to hold {format_bytes(claimed)}, past the "

@@ -69,6 +69,7 @@ class Contents:
     left_out: Mapping[str, str] = field(default_factory=dict)  # what cannot be an array -> why
     notes: list[str] = field(default_factory=list)  # for the start-up table; `read` may add more
     warnings: list[str] = field(default_factory=list)  # likewise, for what is probably a mistake
-    files: tuple[Path, ...] = ()  # other files whose bytes are read: linked ones, or a folder's images
+    # Other files whose bytes are read: linked ones, or a folder's images (as text, which is far quicker to make).
+    files: tuple[Path | str, ...] = ()
     samples_at_either_end: bool = False  # MATLAB has no convention; elsewhere samples come first
     axes_reversed: bool = False  # the shapes are the reverse of those that h5py shows

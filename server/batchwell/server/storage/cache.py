@@ -48,7 +48,7 @@ class Hit:
 @dataclass(frozen=True)
 class _Planned:
     provenance: Provenance
-    files: tuple[Path, ...]  # those that are read; a log that grows beside them must not fail the load
+    files: tuple[Path | str, ...]  # those that are read; a log that grows beside them must not fail the load
     stamp: str
 
 
@@ -70,7 +70,7 @@ class Slot:
         listed = self._listed()
         files = stamp(listed)  # first, since planning already reads them
         plan = self._recipe.plan()
-        linked = sorted(str(Path(path).absolute()) for path in set(map(os.fspath, plan.files)) - set(listed))
+        linked = sorted(str(Path(path).absolute()) for path in set(map(str, plan.files)) - set(listed))
         provenance = Provenance(release(), self._origin, self._recipe.options, files, linked, stamp(linked))
         self._planned = _Planned(provenance, plan.files, stamp(plan.files))
         return plan

@@ -59,7 +59,7 @@ def describe(path: Path, options: ReadOptions) -> Contents:
         if "image" in targets:
             _read_images(listing, pixels, arrays[0], targets["image"])
 
-    return Contents(arrays, read, notes=listing.notes, warnings=listing.warnings, files=tuple(map(Path, paths)))
+    return Contents(arrays, read, notes=listing.notes, warnings=listing.warnings, files=tuple(paths))
 
 
 def _drop_undecodable(folder: Path, listing: Listing) -> None:
