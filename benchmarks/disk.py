@@ -5,10 +5,9 @@ python -m benchmarks.disk
 
 import ctypes
 import io
-import json
 import mmap
 import os
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,11 +15,14 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from batchwell.server.storage.room import memory_cgroups
+from benchmarks.harness import interleaved, show
 
 LIMIT = 640 << 20  # for the server and the trainer together; importing torch takes a third of it
 SAMPLE = (3, 128, 128)
@@ -52,22 +54,21 @@ def larger_than_memory(folder: Path) -> dict:
     write_hdf5(path)
     evict(path)
     cores = len(os.sched_getaffinity(0))
-    rates: dict[str, list[float]] = {"batchwell": [], "0": [], str(min(cores, 4)): []}
     with (
         memory_limit("batchwell") as ours,
         memory_limit("h5py") as theirs,
         server(ours, path, "--device", "disk", "--cache-dir", cache) as address,
     ):
         [entry] = cache.iterdir()
-        for _ in range(TRIALS):
-            for name, measured in rates.items():
-                evict(path)
-                evict(entry)
-                if name == "batchwell":
-                    measured.append(trainer(ours, "batchwell", address, entry))
-                else:
-                    measured.append(trainer(theirs, "h5py", name, path))
-    medians = {name: statistics.median(measured) for name, measured in rates.items()}
+
+        def cold(*arguments: Any) -> float:
+            evict(path)
+            evict(entry)
+            return trainer(*arguments)
+
+        trials = {"batchwell": partial(cold, ours, "batchwell", address, entry)}
+        trials |= {workers: partial(cold, theirs, "h5py", workers, path) for workers in ("0", str(min(cores, 4)))}
+        medians = interleaved(trials, TRIALS)
     batchwell = medians.pop("batchwell")
     return {
         "method": "cgroup" if ours else "pages evicted after each half of the limit",
@@ -83,13 +84,16 @@ def restart(folder: Path, side: int) -> dict:
     """Seconds from the command to its ready line, with an empty cache and with a current one."""
     write_jpegs(folder / "images", side)
     options = ["--device", "cpu", "--image-size", f"{SERVED_SIDE}x{SERVED_SIDE}"]
-    seconds: dict[str, list[float]] = {"first": [], "again": []}
-    for trial in range(TRIALS):
-        for measured in seconds.values():
-            start = time.perf_counter()
-            with server([], folder / "images", *options, "--cache-dir", folder / f"cache{trial}"):
-                measured.append(time.perf_counter() - start)
-    first, again = map(statistics.median, seconds.values())
+    cache = folder / "cache"
+
+    def start(is_first: bool) -> float:
+        if is_first:
+            shutil.rmtree(cache, ignore_errors=True)
+        began = time.perf_counter()
+        with server([], folder / "images", *options, "--cache-dir", cache):
+            return time.perf_counter() - began
+
+    first, again = interleaved({"first": partial(start, True), "again": partial(start, False)}, TRIALS).values()
     return {
         "jpegs": JPEGS,
         "served_side": SERVED_SIDE,
@@ -229,4 +233,4 @@ def train(kind: str, argument: str, path: str, must_evict: bool) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+    show(measure())

@@ -4,8 +4,8 @@ Run `python -m benchmarks.images`. Files are read from the page cache. Times are
 and Batchwell's include listing the folder, starting the decoders, and hashing and sealing the segment.
 """
 
+import functools
 import io
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from PIL import Image
 from batchwell.server.inputs import ReadOptions, recipes_from_sources
 from batchwell.server.parallel import CORES
 from batchwell.server.storage import store
+from benchmarks.harness import interleaved, show
 
-RUNS = 3
+RUNS = 5
 TARGET = 1.5
 CLASSES = 10
 
@@ -48,8 +49,9 @@ def _compare(workload: Workload) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="batchwell-images-") as temporary:
         folder = Path(temporary)
         _write(folder, workload)
-        runs = [[_seconds(load, folder, workload) for load in (_by_batchwell, _by_pillow)] for _ in range(RUNS)]
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
+        loads = {"Batchwell": _by_batchwell, "Pillow": _by_pillow}
+        trials = {name: functools.partial(_seconds, load, folder, workload) for name, load in loads.items()}
+        ours, theirs = interleaved(trials, RUNS).values()
     return {
         "files": workload.files,
         "batchwell_files_per_s": round(workload.files / ours),
@@ -99,13 +101,5 @@ def _by_pillow(folder: Path, workload: Workload) -> None:
                 pixels[row] = image
 
 
-def main() -> None:
-    results = measure()
-    print(f"{'':26}{'files':>7}{'Batchwell files/s':>19}{'Pillow files/s':>16}{'ratio':>7}{'target':>8}")
-    for title, row in results["speed"].items():
-        print("{:26}{:7}{:19}{:16}{:7.2f}{:8}".format(title, *row.values()))
-    print(f"{results['cores']} cores, medians of {results['runs']} interleaved runs")
-
-
 if __name__ == "__main__":
-    main()
+    show(measure())

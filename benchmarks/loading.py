@@ -22,7 +22,7 @@ from batchwell.server.parallel import CORES
 from batchwell.server.storage import store
 from benchmarks.harness import interleaved, show
 
-RUNS = 3
+RUNS = 5
 SAMPLE = (8, 64, 64)  # float32, so 131 kB
 PLAIN_ROWS = 8000
 COMPRESSED_ROWS = 3000
@@ -41,13 +41,13 @@ LAYOUTS: dict[str, tuple[dict[str, Any], bool, float]] = {
     "hdf5, gzip, samples last": ({"compression": "gzip", "compression_opts": 1}, True, 1.5),
     "hdf5, lzf": ({"chunks": (4, *SAMPLE), "compression": "lzf"}, False, 1.5),
     "hdf5, zstd": ({"chunks": (4, *SAMPLE), **hdf5plugin.Zstd(1)}, False, 1.5),
+    "hdf5, blosc": ({"chunks": (4, *SAMPLE), **hdf5plugin.Blosc()}, False, 1.5),
 }
 
 _PEAK_SCRIPT = """
 import re, sys
 from batchwell.server.inputs import ReadOptions, recipes_from_sources
 from batchwell.server.storage import store
-from benchmarks.harness import interleaved, show
 store(recipes_from_sources(sys.argv[1:], ReadOptions()), device="cpu")
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
