@@ -106,9 +106,23 @@ def test_a_preview_of_a_large_file_reads_only_its_start(tmp_path, monkeypatch):
         file["y"] = np.arange(100_000)
     regions, block = [], sampling._RowPicker.block
     monkeypatch.setattr(sampling._RowPicker, "block", lambda *given: regions.append(given[2]) or block(*given))
-    rows, samples = sampling.sample_rows(plan(tmp_path / "large.h5"), 4, ["x"], ["y"])
-    assert rows == samples["x"][:, 5, 5].tolist() == samples["y"].tolist() == [0, 1, 2, 3]
+    planned = plan(tmp_path / "large.h5")
+    rows = sampling.choose_rows(planned.schema, 4)
+    x, y = (sampling.read_rows(planned, field, rows) for field in planned.schema.fields)
+    assert rows.tolist() == x[:, 5, 5].tolist() == y.tolist() == [0, 1, 2, 3]
     assert max(region[0].start for region in regions if len(region) > 1) < 20_000
+
+
+def test_a_preview_of_a_large_file_has_labels_that_lie_last(batchwell, tmp_path):
+    sheets = set()
+    for label in (1, 2):
+        with h5py.File(tmp_path / "large.h5", "w") as file:
+            for name in "abc":
+                file.create_dataset(name, (100_000, 64, 64), "u1", chunks=(64, 64, 64))[:64] = 1
+            file["y"] = np.full(100_000, label)
+        assert batchwell("inspect", "large.h5", "--preview", "sheet.png").status == 0
+        sheets.add((tmp_path / "sheet.png").read_bytes())
+    assert len(sheets) == 2
 
 
 def test_the_preview_never_overwrites_the_data(batchwell, tmp_path):

@@ -18,7 +18,7 @@ from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
 from batchwell.server.plan import BLOCK_BYTES
 from batchwell.server.readers.tiles import shape_of, tiles
-from tests.inputs.support import load, refusal, same
+from tests.inputs.support import Loaded, load, refusal, same
 from tests.inputs.writers import IDX_CODES, counting, write_idx
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -88,6 +88,15 @@ def test_structured_arrays_text_and_times():
     same(data["xy"], records["xy"])
     assert (data.labels("tag"), data["day"].tolist()) == (["ü", "a"], [2, -1])
     assert list(data.plan.left_out) == ["blob"]
+
+
+def test_missing_times_are_counted_over_all_shards():
+    for index in (1, 2):
+        np.savez(f"s{index}.npz", day=np.array(["1970-01-03", "NaT"], "M8[D]"), wait=np.array([1, 2], "m8[10ms]"))
+    data = Loaded(load("s*.npz").plan)  # a second load must not count them again
+    assert data["day"].tolist() == [2, -(2**63)] * 2
+    assert data.plan.warnings == ["'day' has 2 missing times (NaT), stored as -2^63."]
+    assert "'day' in days since 1970, 'wait' in steps of 10 milliseconds" in data.plan.notes[0]
 
 
 def test_true_is_stored_as_one():

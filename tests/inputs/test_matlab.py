@@ -119,6 +119,42 @@ def test_each_split_is_served_by_the_source_that_is_named(version, features, cla
         same(load(f"d.mat:{first}")[first], arrays[first])
 
 
+@pytest.mark.parametrize("features", [4, 100])
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize(("labels", "shape"), [("y", (-1, 1)), ("y", (1, -1)), ("t", (-1, 1)), ("Y", (-1, 3))], ids=str)
+def test_splits_without_a_split_word_are_told_by_their_labels(features, turned, labels, shape):
+    sets = [
+        {f"X{index}": doubles(rows, features), f"{labels}{index}": doubles(rows * max(shape)).reshape(shape)}
+        for index, rows in enumerate((30, 12, 9))
+    ]
+    write_mat("d.mat", {name: x.T if turned and name[0] == "X" else x for each in sets for name, x in each.items()})
+    planned = plan("d.mat")
+    assert "separate sets of samples" in planned.warnings[0]
+    for index, arrays in enumerate(sets):
+        data = load(planned.left_out[f"X{index}"].split()[-1] if index else "d.mat")
+        assert set(data) == set(arrays)
+        same(data[f"X{index}"], arrays[f"X{index}"])
+    assert not plan("d.mat", sample_axis="last" if turned else "first").warnings
+
+
+def test_a_second_matrix_without_labels_does_not_turn_the_first():
+    data = load(write_mat("d.mat", {"X": doubles(24, 100), "y": doubles(24, 1), "Xnew": doubles(5, 100)}))
+    assert (list(data), data.rows) == (["X", "y"], 24)
+    assert "5 rows" in data.plan.left_out["Xnew"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"mean1": doubles(1, 4), "mean2": doubles(1, 7)},
+        {"names1": cells(*"abcd"), "names2": cells(*"abcdefg")},
+        {"w1": doubles(4, 1), "w2": doubles(7, 1), "y": doubles(30, 1)},
+    ],
+)
+def test_vectors_that_describe_each_views_features_are_not_labels(more):
+    assert plan(write_mat("d.mat", {"X1": doubles(30, 4), "X2": doubles(30, 7)} | more)).schema.rows == 30
+
+
 def test_views_of_the_same_samples_are_not_splits():
     data = load(write_mat("d.mat", {"X": doubles(30, 4), "Xtr": doubles(30, 2), "X2": doubles(30, 7)}))
     assert (data.rows, len(data)) == (30, 3)

@@ -121,6 +121,18 @@ def test_times_and_decimals(write):
     assert "'moment' in milliseconds since 1970" in data.plan.notes[0]
 
 
+def test_shards_must_count_time_in_one_unit(write, tmp_path):
+    for unit in ("us", "ns"):
+        write({"moment": pa.array([1500], pa.timestamp(unit))}, name=unit)
+    assert "one int64 in microseconds since 1970" in refusal(tmp_path / "?s")
+
+
+def test_a_count_from_one_shard_names_it(write, tmp_path):
+    for name, words in {"a1": ["x", None], "a2": ["y", None], "a3": ["x", "y"]}.items():
+        write({"word": words}, name=name)
+    assert plan(tmp_path / "a*").notes[0].startswith("In a1, and likewise 1 more: 'word' has 1 missing")
+
+
 def test_what_is_left_out_and_why(write):
     columns = {
         "n": [1, 2, 3, 4, 5],

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from batchwell.cli.sampling import sample_rows
+from batchwell.cli.sampling import choose_rows, read_rows
 from batchwell.cli.snippet import has_channels_last, is_label
 from batchwell.protocol.errors import InputError
 from batchwell.protocol.schema import FieldSpec
+from batchwell.server.inputs.casting import as_numbers
 from batchwell.server.plan import Plan
 from batchwell.server.terminal import printable
 
@@ -50,15 +51,13 @@ def _panels(plan: Plan) -> Iterator[Image.Image]:
     scalars = [field for field in plan.schema.fields if field.row_bytes == field.dtype.itemsize]
     labels = ([each for each in scalars if is_label(each)] or [f for f in scalars if f.dtype.is_integer])[:2]
     count = min(_COLUMNS * _LINES, max(1, _MOST_SAMPLE_BYTES // max(field.row_bytes for field in drawn)))
-    rows, samples = sample_rows(plan, count, [each.name for each in drawn], [each.name for each in labels])
-    captions = [
-        f"{row}: " + ", ".join(_label(f, samples[f.name][index]) for f in labels if f.name in samples)
-        for index, row in enumerate(rows)
-    ]
+    rows = choose_rows(plan.schema, count)
+    words = [_words(field, read_rows(plan, field, rows)) for field in labels]
+    captions = [f"{row}: {', '.join(own)}" if own else str(row) for row, *own in zip(rows, *words, strict=True)]
     for field in drawn:
         layout = "H x W" if len(field.shape) == 2 else "H x W x C" if _channels_last(field) else "C x H x W"
         title = f"{plan.name}: {field.name} {field.shape} {field.dtype.name}, drawn as {layout}"
-        yield _panel(title, _pictures(field, samples[field.name]), [text.rstrip(": ") for text in captions])
+        yield _panel(title, _pictures(field, read_rows(plan, field, rows)), captions)
 
 
 def _channels_last(field: FieldSpec) -> bool:
@@ -71,16 +70,14 @@ def _is_drawable(field: FieldSpec) -> bool:
 
 
 def _numbers(field: FieldSpec, values: NDArray[Any]) -> NDArray[Any]:
-    if field.dtype.name == "bfloat16":  # carried as the upper half of a float32
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return np.abs(values) if np.iscomplexobj(values) else values
+    return np.abs(values) if np.iscomplexobj(values) else as_numbers(values, field.dtype)
 
 
-def _label(field: FieldSpec, sample: NDArray[Any]) -> str:
-    value = _numbers(field, np.reshape(sample, 1)).item()
-    if field.classes and 0 <= value < len(field.classes):
-        return field.classes[int(value)]
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def _words(field: FieldSpec, labels: NDArray[Any]) -> list[str]:
+    values = _numbers(field, labels).ravel().tolist()
+    if field.classes:
+        return [field.classes[code] for code in values]
+    return [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
 
 
 def _pictures(field: FieldSpec, samples: NDArray[Any]) -> list[Image.Image]:

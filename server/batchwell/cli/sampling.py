@@ -1,67 +1,57 @@
-"""Reads a few rows of a planned dataset, without storing it."""
+"""Reading a few rows of a planned dataset, without storing it."""
 
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.protocol.schema import FieldSpec, Schema
+from batchwell.server.inputs.planning import OneFieldSink
 from batchwell.server.plan import Plan
 
-# A dataset of this size is read whole, so that rows from all over it are seen. A larger one gives its first
-# rows, and is read this much further in search of their labels.
-_PATIENCE_BYTES = 128 << 20
+_MOST_BYTES_READ_WHOLE = 128 << 20
 
 
 class _Enough(Exception):
     pass
 
 
-def sample_rows(
-    plan: Plan, count: int, needed: Sequence[str], wanted: Sequence[str]
-) -> tuple[list[int], dict[str, NDArray[Any]]]:
-    """Some row numbers, and those rows of each `needed` field and of the `wanted` ones that are at hand."""
-    count = min(count, plan.schema.rows)
-    last = plan.schema.rows - 1 if plan.schema.nbytes <= _PATIENCE_BYTES else count - 1
-    sink = _RowPicker(plan, np.linspace(0, last, count).round().astype(np.int64), needed, wanted)
-    try:
-        plan.load(sink)
-    except Exception:  # a reader may have dressed `_Enough` as an error of its own
-        if not sink.has_enough():
-            raise
-    return sink.rows.tolist(), {name: kept for name, kept in sink.kept.items() if not sink.lacking[name]}
+def choose_rows(schema: Schema, count: int) -> NDArray[np.int64]:
+    """Rows from all over a small dataset, and the first of a large one."""
+    count = min(count, schema.rows)
+    last = schema.rows - 1 if schema.nbytes <= _MOST_BYTES_READ_WHOLE else count - 1
+    return np.linspace(0, last, count).round().astype(np.int64)
 
 
-class _RowPicker:
-    """A sink that keeps the given rows, and ends the load once it has them."""
+def read_rows(plan: Plan, field: FieldSpec, rows: NDArray[np.int64]) -> NDArray[Any]:
+    picker = _RowPicker(field, rows)
+    with contextlib.suppress(_Enough):
+        plan.load(picker)
+    return picker.kept
 
-    def __init__(self, plan: Plan, rows: NDArray[np.int64], needed: Sequence[str], wanted: Sequence[str]):
-        self._schema, self._needed, self.rows = plan.schema, needed, rows
-        fields = [plan.schema.by_name[name] for name in (*needed, *wanted)]
-        self.kept = {field.name: np.empty((len(rows), *field.shape), field.dtype.carrier) for field in fields}
-        self.lacking = {name: kept.size for name, kept in self.kept.items()}
-        self._bytes_since_needed = 0
+
+class _RowPicker(OneFieldSink):
+    """Keeps the given rows, and ends the load once it has them."""
+
+    def __init__(self, field: FieldSpec, rows: NDArray[np.int64]) -> None:
+        self.field, self._rows = field, rows
+        self.kept = np.empty((len(rows), *field.shape), field.dtype.carrier)
+        self._lacking = self.kept.size
         self._lock = threading.Lock()
-
-    def has_enough(self) -> bool:
-        return not any(self.lacking.values()) or self._bytes_since_needed > _PATIENCE_BYTES
 
     @contextlib.contextmanager
     def block(self, name: str, region: tuple[slice, ...]) -> Iterator[NDArray[Any]]:
-        if self.has_enough():
+        if not self._lacking:
             raise _Enough
-        field = self._schema.by_name[name]
-        shape = [part.stop - part.start for part in region] + list(field.shape[len(region) - 1 :])
-        block = np.empty(shape, field.dtype.carrier)
+        shape = [part.stop - part.start for part in region] + list(self.field.shape[len(region) - 1 :])
+        block = np.empty(shape, self.kept.dtype)
         yield block
-        inside = np.flatnonzero((region[0].start <= self.rows) & (self.rows < region[0].stop))
+        inside = np.flatnonzero((region[0].start <= self._rows) & (self._rows < region[0].stop))
+        for index in inside:
+            self.kept[index, ...][region[1:]] = block[self._rows[index] - region[0].start]
         with self._lock:
-            if not any(self.lacking[each] for each in self._needed):
-                self._bytes_since_needed += block.nbytes
-            if name in self.kept:
-                for index in inside:
-                    self.kept[name][index, ...][region[1:]] = block[self.rows[index] - region[0].start]
-                self.lacking[name] -= len(inside) * math.prod(shape[1:])
+            self._lacking -= len(inside) * math.prod(shape[1:])

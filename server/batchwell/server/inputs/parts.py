@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from batchwell.protocol.errors import InputError
@@ -22,8 +22,9 @@ from batchwell.server.inputs.layout import (
 from batchwell.server.inputs.selection import Selection, groups_of, select
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.inputs.source import Location
-from batchwell.server.inputs.splits import counterparts
+from batchwell.server.inputs.splits import counterparts, ends_of_labelled_splits, ends_of_named_splits
 from batchwell.server.readers.interface import Array
+from batchwell.server.readers.times import Times
 
 _MOST_NAMES_QUOTED = 8
 _MOST_ALIKE_FIELDS = 50
@@ -64,14 +65,20 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         return part.field if part.field and [name] == among else f"{part.field}/{name}".removeprefix("/")
 
     at_either_end = first.contents.samples_at_either_end
-    given = _ends_that_vary(selection, list(selections.values())) if at_either_end else {}
-    if at_either_end and not settings.sample_axis.default:
-        given = _ends_of_splits(selection, first.contents.arrays) | given
-    largest = max(given, key=lambda name: math.prod(selection.arrays[name].shape), default=None)
+    given = _ends_that_vary(selection, selections.values()) if at_either_end else {}
     names = list(selection.arrays)
-    for name in names:
-        if end := settings.sample_axis.of(field_name(name, names), name):
-            given[name] = AXES[end]
+    chosen = {name: AXES[end] for name in names if (end := settings.sample_axis.of(field_name(name, names), name))}
+    remarks = Remarks()
+    if at_either_end and not settings.sample_axis.default:
+        by_name = ends_of_named_splits(first.contents.arrays)
+        given = {name: by_name[array.name] for name, array in selection.arrays.items() if array.name in by_name} | given
+        if not (given or chosen) and (given := ends_of_labelled_splits(selection.arrays)):
+            remarks.warnings.append(
+                f"{part.label}: {' and '.join(map(repr, list(given)[:2]))} differ at the end that labels match, so "
+                "they are taken for separate sets of samples. If that is wrong, give --sample-axis first or last."
+            )
+    largest = max(given, key=lambda name: math.prod(selection.arrays[name].shape), default=None)
+    given |= chosen
     if largest is not None:
         expected_rows = selection.arrays[largest].shape[given[largest]]
     elif len(part.shards) > 1:
@@ -84,7 +91,7 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         expected_rows=expected_rows,
     )
 
-    remarks = Remarks(warnings=[f"{part.label}: {warning}" for warning in layout.warnings])
+    remarks.warnings += [f"{part.label}: {warning}" for warning in layout.warnings]
     served = list(layout.axes)
     left_out = _other_lengths(part, selection, layout, remarks) | selection.left_out
     remarks.left_out = {field_name(name, served): why for name, why in left_out.items()}
@@ -110,6 +117,8 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         for name, axis in layout.axes.items()
     ]
     remarks.notes += _notes_on_axes(columns, first)
+    if timed := [f"{column.name!r}{unit}" for column in columns if (unit := _unit(column.array))]:
+        remarks.notes.append(f"Times are served as numbers: {', '.join(timed)}.")
     if not at_either_end and not settings.sample_axis.default:
         remarks.notes += _notes_on_last_axes(selection, layout, lambda name: field_name(name, names))
     remarks.warnings += _doubts_about_fields(columns, part.label)
@@ -123,25 +132,10 @@ def nothing_to_serve(label: str, left_out: dict[str, str]) -> str:
     return f"{label}: it holds no array with one entry for each sample.{''.join(lines)}"
 
 
-def _ends_that_vary(first: Selection, selections: list[Selection]) -> dict[str, int]:
+def _ends_that_vary(first: Selection, selections: Collection[Selection]) -> dict[str, int]:
     """Where shards differ at one end of an array, that end holds the samples."""
-    ends = {}
-    for name in first.arrays:
-        if (
-            end := end_that_varies({each.arrays[name].shape for each in selections if name in each.arrays})
-        ) is not None:
-            ends[name] = end
-    return ends
-
-
-def _ends_of_splits(selection: Selection, arrays: Sequence[Array]) -> dict[str, int]:
-    """Likewise where an array's train and test versions differ. In a vote, the features that they share would win."""
-    shapes = {array.name: array.shape for array in arrays if math.prod(array.shape) > max(array.shape, default=1)}
-    ends: dict[str, int] = {}
-    for names in counterparts(shapes):
-        if (end := end_that_varies({shapes[name] for name in names})) is not None:
-            ends |= dict.fromkeys(names, end)
-    return {name: ends[array.name] for name, array in selection.arrays.items() if array.name in ends}
+    shapes = {name: {each.arrays[name].shape for each in selections if name in each.arrays} for name in first.arrays}
+    return {name: end for name in shapes if (end := end_that_varies(shapes[name])) is not None}
 
 
 def _other_lengths(part: Part, selection: Selection, layout: Layout, remarks: Remarks) -> dict[str, str]:
@@ -235,12 +229,17 @@ def _check_agreement(shard: Shard, own: Selection, first: Shard, model: Selectio
 
 def _kind(array: Array, axis: int) -> tuple[object, ...]:
     dtype = None if array.type_is_guessed else array.dtype
-    return sample_shape(array.shape, axis), dtype, array.classes is None, array.is_image
+    return sample_shape(array.shape, axis), dtype, array.classes is None, array.is_image, _unit(array)
 
 
 def _describe(array: Array, axis: int) -> str:
     shape = sample_shape(array.shape, axis)
-    return f"{format_shape(shape) if shape else 'one'} {'text' if array.classes else array.dtype.name}"
+    kind = "text" if array.classes else array.dtype.name + _unit(array)
+    return f"{format_shape(shape) if shape else 'one'} {kind}"
+
+
+def _unit(array: Array) -> str:
+    return f" in {array.unit}" if isinstance(array, Times) else ""
 
 
 def _notes_on_axes(columns: list[Column], shard: Shard) -> list[str]:

@@ -1,21 +1,32 @@
 """Putting one dataset's parts together as a plan."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import itertools
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from batchwell.protocol.errors import InputError
-from batchwell.protocol.schema import Schema
-from batchwell.server.inputs.columns import Remarks, Shard
+from batchwell.protocol.schema import FieldSpec, Schema
+from batchwell.server.inputs.columns import Column, Remarks, Shard
 from batchwell.server.inputs.fields import make_fields
 from batchwell.server.inputs.loading import Load
 from batchwell.server.inputs.parts import Part, Table, nothing_to_serve, tabulate
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.plan import Plan, Sink
 from batchwell.server.readers.raw import as_text
+from batchwell.server.readers.times import Times
 
 _MOST_REMARKS_FROM_FILES = 20
 _MOST_LEFT_OUT = 1000  # the reasons travel to every trainer, in one message
 _MOST_BYTES = 1 << 62  # sizes travel as int64
+
+
+class OneFieldSink:
+    """The base of a sink for which a plan reads only one of its fields."""
+
+    field: FieldSpec
 
 
 def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan:
@@ -41,13 +52,15 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
     _pass_on_remarks(shards, remarks)
 
     def load(sink: Sink) -> None:
-        _extend(remarks.notes, Load(fields, sink).run())
+        wanted = [field for field in fields if not isinstance(sink, OneFieldSink) or field.spec == sink.field]
+        with _counting_missing_times(columns, remarks):
+            _extend(remarks.notes, Load(wanted, sink).run())
         _pass_on_remarks(shards, remarks)
 
     left_out = [(array, why) for array, why in remarks.left_out.items() if array not in schema.by_name]
     if len(left_out) > _MOST_LEFT_OUT:
         remarks.notes.append(f"{len(left_out):,} arrays are left out. The first {_MOST_LEFT_OUT:,} are listed.")
-    files = [shard.path for shard in shards if shard.path and not shard.path.is_dir()]
+    files: list[Path | str] = [shard.path for shard in shards if shard.path and not shard.path.is_dir()]
     files += [path for shard in shards for path in shard.contents.files]
     return Plan(
         name,
@@ -76,12 +89,36 @@ def _tables_of_one_length(name: str, parts: Sequence[Part], settings: FieldSetti
     raise InputError(f"The fields of {name!r} differ in length: {counts}. Serve them as separate datasets.")
 
 
+@contextmanager
+def _counting_missing_times(columns: Sequence[Column], remarks: Remarks) -> Iterator[None]:
+    """Integers have no NaN, and NaT is far from any time, so it would wreck a mean or a gradient."""
+    counts = {
+        column.name: [piece.array.missing for piece in column.pieces if isinstance(piece.array, Times)]
+        for column in columns
+    }
+    for earlier in itertools.chain(*counts.values()):
+        earlier.clear()
+    yield
+    for name, own in counts.items():
+        if count := sum(map(sum, own)):
+            warning = f"{name!r} has {count:,} missing time{'s' * (count > 1)} (NaT), stored as -2^63."
+            _extend(remarks.warnings, [warning])
+
+
 def _pass_on_remarks(shards: Sequence[Shard], remarks: Remarks) -> None:
-    for own, said in (
-        (remarks.notes, (note for shard in shards for note in shard.contents.notes)),
-        (remarks.warnings, (warning for shard in shards for warning in shard.contents.warnings)),
-    ):
-        _extend(own, list(dict.fromkeys(said))[:_MOST_REMARKS_FROM_FILES])
+    _extend(remarks.notes, _attributed({shard.label: shard.contents.notes for shard in shards}))
+    _extend(remarks.warnings, _attributed({shard.label: shard.contents.warnings for shard in shards}))
+
+
+def _attributed(lines_by_file: Mapping[str, list[str]]) -> Iterator[str]:
+    """Each line once. Among several files it says which, or one file's count would pass for the dataset's."""
+    files_by_line = defaultdict(list)
+    for file, lines in lines_by_file.items():
+        for line in lines:
+            files_by_line[line].append(os.path.basename(file))
+    for line, (file, *others) in itertools.islice(files_by_line.items(), _MOST_REMARKS_FROM_FILES):
+        more = f", and likewise {len(others):,} more" if others else ""
+        yield line if len(lines_by_file) == 1 or file in line else f"In {file}{more}: {line}"
 
 
 def _extend(lines: list[str], more: Iterable[str]) -> None:

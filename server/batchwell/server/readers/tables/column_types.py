@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from batchwell.server.readers.times import UNITS
+
 UNKNOWN = -1  # the length of a list, until a row has been seen
-_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
 @dataclass
@@ -94,10 +95,10 @@ def _unit(kind: pa.DataType) -> str:
     if types.is_date(kind):
         return f"{'days' if types.is_date32(kind) else 'milliseconds'} since 1970"
     if types.is_timestamp(kind):
-        return f"{_UNITS[kind.unit]} since 1970"
+        return f"{UNITS[kind.unit]} since 1970"
     if types.is_time(kind):
-        return f"{_UNITS[kind.unit]} since midnight"
-    return _UNITS[kind.unit] if types.is_duration(kind) else ""
+        return f"{UNITS[kind.unit]} since midnight"
+    return UNITS[kind.unit] if types.is_duration(kind) else ""
 
 
 def flatten(column: Column, batch: pa.RecordBatch, first_row: int) -> pa.Array:

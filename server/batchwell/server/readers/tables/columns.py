@@ -22,6 +22,7 @@ from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import MOST_CLASSES, Array, Contents, Target
 from batchwell.server.readers.tables.column_types import UNKNOWN, Column, Ragged, flatten, leaves
 from batchwell.server.readers.tiles import tiles
+from batchwell.server.readers.times import Times
 
 MISSING_CLASS = "(missing)"
 _PANDAS_INDEX = "it is the index that pandas saved, and not data. To serve it, save after reset_index()."
@@ -59,10 +60,8 @@ def describe_table(table: Table) -> Contents:
         _survey(table, columns, left_out)
     columns = [column for column in columns if column.name not in left_out]
     classes = _Classes(table, [column for column in columns if column.is_text])
-    if timed := [f"{column.name!r} in {column.unit}" for column in columns if column.unit]:
-        table.notes.append(f"Times are served as numbers: {', '.join(timed)}.")
     arrays = [
-        Array(
+        (functools.partial(Times, unit=column.unit) if column.unit else Array)(
             column.name,
             (table.rows, *(max(length, 0) for length in column.shape)),
             DTYPES[column.stored],
