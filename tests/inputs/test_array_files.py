@@ -151,10 +151,18 @@ def test_torch(is_archive):
 
 
 def test_a_list_of_samples_in_a_pt_file_is_not_taken_for_fields():
-    torch.save([(torch.ones(3, 2), index) for index in range(40)], "pairs.pt")
-    assert "Stack" in refusal("pairs.pt")
+    for sample in ((torch.ones(3, 2), 1), (torch.ones(3, 2), torch.ones(3)), {"x": torch.ones(3, 2), "y": 1}):
+        for count in (10, 40):
+            torch.save([sample] * count, "samples.pt")
+            assert "Stack" in refusal("samples.pt")
     torch.save([torch.full((3,), index) for index in range(40)], "rows.pt")
     assert load("rows.pt")["data"][:, 0].tolist() == list(range(40))
+
+
+def test_a_train_pair_and_a_test_pair_in_a_pt_file_are_groups():
+    torch.save(tuple((torch.ones(rows, 2), torch.arange(rows)) for rows in (5, 3)), "d.pt")
+    assert list(load("d.pt")) == ["0/0", "0/1"]
+    same(load("d.pt:1")["1"], np.arange(3))
 
 
 def test_a_pt_file_that_was_zipped_again():

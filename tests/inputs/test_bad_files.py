@@ -1,5 +1,6 @@
 """Damaged, foreign and oversized files, and loads that are stopped."""
 
+import bz2
 import contextlib
 import gzip
 import io
@@ -119,8 +120,9 @@ def archive(kind):
         (b"<!DOCTYPE html>\n<html>", "web page"),
         (archive("tar"), "Unpack"),
         (archive("zip"), "Unpack"),
+        (bz2.compress(b"a,b\n1,2\n"), "Unpack"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_other_files_get_advice(content, complaint):
     Path("d.h5").write_bytes(content)

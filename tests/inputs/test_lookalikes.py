@@ -61,7 +61,9 @@ def test_the_pattern_for_a_partitioned_folder_takes_every_partition():
     for year in (1, 2):
         Path(f"d/year={year}").mkdir(parents=True)
         np.save(f"d/year={year}/part.npy", counting(3))
-    assert load(shlex.split(refusal("d"))[-1]).rows == 6
+    data = load(shlex.split(refusal("d"))[-1])
+    assert data.rows == 6
+    assert "'year' is only in the names of the folders" in data.plan.notes[0]
 
 
 def test_the_name_of_an_index_is_not_a_row():

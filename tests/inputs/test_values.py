@@ -5,6 +5,7 @@ import contextlib
 import weakref
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
@@ -87,6 +88,13 @@ def test_lists_text_and_masks():
     same(data["m"], [1.0, np.nan])
 
 
+def test_a_table_keeps_its_columns():
+    data = load_value(pa.table({"n": [1, 2], "v": [[0.5, 1], [2, 3]], "tag": [b"b", b"a"]}))
+    same(data["n"], [1, 2])
+    same(data["v"], [[0.5, 1], [2, 3]])
+    assert data.labels("tag") == ["b", "a"]
+
+
 def test_lone_arrays_paths_and_both(here):
     for index in (1, 2):
         np.savez(f"s{index}.npz", x=counting(2) + index, y=counting(2))
@@ -122,7 +130,9 @@ def circular():
         ({"x": counting(0, 2)}, "empty"),
         ({}, "no array"),
         (None, "NoneType, not an array"),
-        ({"x": [[1], [1, 2]]}, "not one array"),
+        ({"x": [[1], [1, 2]]}, "vary in length"),
+        ({"y": np.array(["a", None])}, "such as None"),
+        (torch.utils.data.TensorDataset(torch.ones(3, 2), torch.ones(3)), "TensorDataset, not an array"),
         ({"x": [counting(1), counting(2)]}, "vary in length"),
         ({"x": np.array([{}, {}])}, "Python objects"),
         ({"x": np.ma.array([1, 2], mask=[0, 1])}, "masked"),

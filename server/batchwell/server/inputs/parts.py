@@ -121,6 +121,7 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         remarks.notes.append(f"Times are served as numbers: {', '.join(timed)}.")
     if not at_either_end and not settings.sample_axis.default:
         remarks.notes += _notes_on_last_axes(selection, layout, lambda name: field_name(name, names))
+    remarks.notes += _notes_on_partitions(part.shards, served)
     remarks.warnings += _doubts_about_fields(columns, part.label)
     return Table(rows, columns, remarks)
 
@@ -264,6 +265,16 @@ def _notes_on_last_axes(selection: Selection, layout: Layout, field_name: Callab
         for name, rows in turnable
         if name in shapes and shapes[name][-1] == rows > 1
     ][:_MOST_NAMES_QUOTED]
+
+
+def _notes_on_partitions(shards: Sequence[Shard], served: Sequence[str]) -> list[str]:
+    """pandas and Spark move a column that they partition by, often the label, into names like `label=3/`."""
+    folders = {folder for shard in shards if shard.path for folder in shard.path.parent.parts if "=" in folder}
+    return [
+        f"{key!r} is only in the names of the folders, so it is not served. To serve it, save without partitions."
+        for key, count in Counter(sorted(folder.partition("=")[0] for folder in folders)).items()
+        if count > 1 and key not in served
+    ]
 
 
 def _doubts_about_fields(columns: list[Column], label: str) -> list[str]:

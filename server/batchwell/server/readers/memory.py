@@ -1,7 +1,7 @@
 """Arrays that are in memory already, on any device: NumPy, torch, CuPy, and anything with DLPack."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -59,25 +59,44 @@ def describe_tree(tree: Any) -> Contents:
 def _children(value: Any, *, is_root: bool) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Mapping) or (hasattr(value, "columns") and hasattr(value, "items")):
         return list(value.items())
+    if hasattr(value, "column_names") and hasattr(value, "columns"):  # NumPy would make one matrix of an Arrow table
+        return list(zip(value.column_names, value.columns, strict=True))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return list(zip(value._fields, value, strict=True))
     if (
         isinstance(value, tuple | list if is_root else tuple)
         and len(value) <= _MOST_UNNAMED_FIELDS
-        and any(isinstance(each, Mapping) or _is_array(each) for each in value)
+        and any(map(_holds_fields, value))
+        and not _is_list_of_records(value)
     ):
         return list(enumerate(value))
     return None
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", None) or ())
+
+
 def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "shape", None))
+    return bool(_shape(value))
+
+
+def _holds_fields(value: Any) -> bool:
+    return isinstance(value, Mapping) or _is_array(value) or (isinstance(value, tuple) and all(map(_is_array, value)))
+
+
+def _is_list_of_records(values: Sequence[Any]) -> bool:
+    """Samples are alike, where a train set and a test set are not."""
+    if isinstance(values, tuple) or len(values) < 2 or not all(map(_is_record, values)):
+        return False
+    members = (each.values() if isinstance(each, Mapping) else each for each in values)
+    return len({tuple(map(_shape, each)) for each in members}) == 1
 
 
 def _is_record(value: Any) -> bool:
     """A dict, or a pair such as an image and its label."""
     if isinstance(value, list | tuple):
-        return len({tuple(getattr(each, "shape", ())) for each in value}) > 1
+        return len(set(map(_shape, value))) > 1
     return isinstance(value, Mapping)
 
 
@@ -122,25 +141,30 @@ def _from_numpy(name: str, value: Any) -> Raw:
         if value.dtype.kind != "f":
             raise Unservable("some of its values are masked. Say what they are with .filled(value).")
         return sliced(name, value.shape, value.dtype, lambda region: value[region].filled(np.nan))
+    not_an_array = f"it is a {type(value).__name__}, not an array."
     try:
         values = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
-        raise Unservable("it is not one array, since its entries differ in shape. Pad them to one shape.") from None
+        raise Unservable(RAGGED if isinstance(value, list | tuple) else not_an_array) from None
     if values.dtype != object:
         return sliced(name, values.shape, values.dtype, values.__getitem__)
     if not values.ndim:
-        raise Unservable(f"it is a {type(value).__name__}, not an array.")
-    if not all(isinstance(each, str) for each in values.flat):
-        raise Unservable("it holds Python objects. Make it an array of numbers or of strings.")
+        raise Unservable(not_an_array)
+    if values.ndim == 1 and values.size and all(map(_is_array, values)):  # as a table's column of vectors is
+        return _from_samples(name, list(values))
+    text = bytes if values.size and isinstance(values.flat[0], bytes) else str
+    for each in values.flat:
+        if not isinstance(each, text):
+            raise Unservable(f"it holds Python objects, such as {each!r:.40}. Make it all numbers or all strings.")
     return sliced(name, values.shape, TEXT, values.__getitem__)
 
 
-def _from_samples(name: str, samples: list[Any] | tuple[Any, ...]) -> Raw:
-    if len({(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in samples}) > 1:
+def _from_samples(name: str, samples: Sequence[Any]) -> Raw:
+    if len({(_shape(each), getattr(each, "dtype", None)) for each in samples}) > 1:
         raise Unservable(RAGGED)
     torch = sys.modules.get("torch")
     if torch and isinstance(samples[0], torch.Tensor):
-        return _from_tensor(name, torch.stack(samples))
+        return _from_tensor(name, torch.stack(list(samples)))
     return _from_numpy(name, samples)
 
 
