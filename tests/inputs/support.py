@@ -1,13 +1,18 @@
 """Loading a SOURCE into plain arrays, through a sink that checks the contract."""
 
+import shlex
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.inputs import ReadOptions, recipes_from_sources, recipes_from_values
+
+fuzz = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 class Loaded(dict):
@@ -69,6 +74,22 @@ def refusal(*sources, **options):
     with pytest.raises(InputError) as caught:
         load(*sources, **options)
     return str(caught.value)
+
+
+def is_refused(path, content):
+    """Any other error than a refusal fails the test."""
+    Path(path).write_bytes(content)
+    try:
+        load(path)
+    except InputError:
+        return True
+    return False
+
+
+def suggested(sentence):
+    """The SOURCE that a message ends in."""
+    (source,) = shlex.split(sentence.rpartition(": ")[2])
+    return source
 
 
 def same(actual, expected):

@@ -11,18 +11,17 @@ import pytest
 import safetensors.torch
 import scipy.sparse
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
 from batchwell.server.plan import BLOCK_BYTES
 from batchwell.server.readers.tiles import shape_of, tiles
-from tests.inputs.support import Loaded, load, refusal, same
+from tests.inputs.support import Loaded, fuzz, load, refusal, same
 from tests.inputs.writers import IDX_CODES, counting, write_idx
 
 pytestmark = pytest.mark.usefixtures("here")
-fuzz = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 class Planted:

@@ -20,7 +20,7 @@ import torch
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.parallel import CORES, in_parallel
-from tests.inputs.support import Loaded, load, plan, refusal, same
+from tests.inputs.support import Loaded, is_refused, load, plan, refusal, same
 from tests.inputs.writers import counting, write_hdf5, write_idx, write_mat
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -89,11 +89,7 @@ def test_a_damaged_header_raises_nothing_else(format):
     for _ in range(40):
         damaged = np.frombuffer(content, np.uint8).copy()
         damaged[random.integers(0, 200, 3)] = random.integers(0, 256, 3)
-        Path("damaged").write_bytes(damaged)
-        try:
-            load("damaged")
-        except InputError:
-            refused += 1
+        refused += is_refused("damaged", damaged)
     assert refused
 
 

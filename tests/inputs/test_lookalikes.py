@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.inputs.support import load, plan, refusal, same
+from tests.inputs.support import load, plan, refusal, same, suggested
 from tests.inputs.writers import counting, write_hdf5
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -34,7 +34,7 @@ def test_train_and_test_images_with_their_samples_last(labels):
     data = load(write_hdf5("d.h5", arrays))
     assert set(data) == {"x_train", "y_train"}
     same(data["x_train"], np.moveaxis(arrays["x_train"], -1, 0))
-    same(load(data.plan.left_out["x_test"].split()[-1])["x_test"], np.moveaxis(arrays["x_test"], -1, 0))
+    same(load(suggested(data.plan.left_out["x_test"]))["x_test"], np.moveaxis(arrays["x_test"], -1, 0))
 
 
 @pytest.mark.parametrize(("x", "y"), [((8, 20), (20,)), ((20, 8), (1, 20))])
@@ -61,7 +61,7 @@ def test_the_pattern_for_a_partitioned_folder_takes_every_partition():
     for year in (1, 2):
         Path(f"d/year={year}").mkdir(parents=True)
         np.save(f"d/year={year}/part.npy", counting(3))
-    data = load(shlex.split(refusal("d"))[-1])
+    data = load(suggested(refusal("d")))
     assert data.rows == 6
     assert "'year' is only in the names of the folders" in data.plan.notes[0]
 

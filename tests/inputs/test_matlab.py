@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from tests.inputs.support import load, plan, same
+from tests.inputs.support import load, plan, same, suggested
 from tests.inputs.writers import cells, counting, doubles, write_hdf5, write_mat
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -111,7 +111,7 @@ def test_each_split_is_served_by_the_source_that_is_named(version, features, cla
     reasons = plan("d.mat").left_out
     for arrays in sets:
         first = next(iter(arrays))
-        data = load(reasons[first].split()[-1] if arrays is not sets[0] else "d.mat")
+        data = load(suggested(reasons[first]) if arrays is not sets[0] else "d.mat")
         assert set(data) == set(arrays)
         assert not data.plan.warnings
         for name, values in arrays.items():
@@ -131,7 +131,7 @@ def test_splits_without_a_split_word_are_told_by_their_labels(features, turned, 
     planned = plan("d.mat")
     assert "separate sets of samples" in planned.warnings[0]
     for index, arrays in enumerate(sets):
-        data = load(planned.left_out[f"X{index}"].split()[-1] if index else "d.mat")
+        data = load(suggested(planned.left_out[f"X{index}"]) if index else "d.mat")
         assert set(data) == set(arrays)
         same(data[f"X{index}"], arrays[f"X{index}"])
     assert not plan("d.mat", sample_axis="last" if turned else "first").warnings

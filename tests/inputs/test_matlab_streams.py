@@ -13,7 +13,7 @@ import scipy.io
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.readers.matlab import streams
-from tests.inputs.support import load, plan, refusal, same
+from tests.inputs.support import is_refused, load, plan, refusal, same
 from tests.inputs.writers import cells, counting, doubles, write_mat
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -60,7 +60,7 @@ def test_complex_doubles_that_matlab_packed_are_not_rounded():
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("seed", range(20))
 def test_random_v5_files_agree_with_scipy(monkeypatch, seed, order):
-    for name, size in {"_TILE_BYTES": 200, "_STEP_BYTES": 100, "_PACKED_BYTES": 30}.items():
+    for name, size in {"_TILE_BYTES": 200, "_PIECE_BYTES": 100, "_PACKED_BYTES": 30}.items():
         monkeypatch.setattr(streams, name, size)
     random = np.random.default_rng(seed)
     rows = int(random.integers(2, 9))
@@ -151,11 +151,7 @@ def test_damage_anywhere_in_a_file_is_served_or_refused():
     variables = {"s": {"y": cells("ab", "c", "def"), "z": doubles(3, 1) * 1j}, "m": cells("a", 1.0, "b")}
     content, random, refused = Path(write_mat("d.mat", variables)).read_bytes(), np.random.default_rng(0), 0
     for at in range(128, len(content), 4):
-        Path("d.mat").write_bytes(content[:at] + bytes([random.integers(20)]) + content[at + 1 :])
-        try:
-            load("d.mat")
-        except InputError:
-            refused += 1
+        refused += is_refused("d.mat", content[:at] + bytes([random.integers(20)]) + content[at + 1 :])
     assert refused
 
 

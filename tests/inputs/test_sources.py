@@ -1,30 +1,23 @@
 """The SOURCE syntax: names, selectors, globs, shards and fields from several files."""
 
 import os
-import shlex
 
 import h5py
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.inputs import ReadOptions, recipes_from_sources
-from tests.inputs.support import Loaded, load, plan, refusal, same
+from tests.inputs.support import Loaded, fuzz, load, plan, refusal, same, suggested
 from tests.inputs.writers import counting, write_hdf5, write_mat
 
 pytestmark = pytest.mark.usefixtures("here")
-fuzz = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
 def recipes(*sources):
     return recipes_from_sources(sources, ReadOptions())
-
-
-def suggested(sentence):
-    (source,) = shlex.split(sentence.rpartition(": ")[2])
-    return source
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchwell.protocol.errors import InputError
 from batchwell.server.readers.tables import parquet
-from tests.inputs.support import load, plan, refusal, same
+from tests.inputs.support import is_refused, load, plan, refusal, same
 
 
 def write_ipc(opener, **options):
@@ -214,9 +213,5 @@ def test_damage_never_crashes_the_reader(write):
     for _ in range(60):
         damaged = bytearray(content)
         damaged[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
-        path.write_bytes(damaged)
-        try:
-            load(path)
-        except InputError:
-            refused += 1
+        refused += is_refused(path, damaged)
     assert refused

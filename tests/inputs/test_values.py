@@ -64,8 +64,10 @@ def test_nested_mappings_of_any_arrays():
 
 def test_types_that_numpy_lacks():
     halves = torch.tensor([1.5, -2.0]).bfloat16()
-    data = load_value({"own": halves, "shared": OnlyDLPack(halves), "conjugate": torch.tensor([1j, 2]).conj()})
-    for name in ("own", "shared"):
+    data = load_value(
+        {"own": halves, "list": list(halves), "shared": OnlyDLPack(halves), "conjugate": torch.tensor([1j, 2]).conj()}
+    )
+    for name in ("own", "list", "shared"):
         assert data.type_of(name) == "bfloat16"
         same(data[name], halves.view(torch.uint16).numpy())
     same(data["conjugate"], np.complex64([-1j, 2]))

@@ -86,8 +86,8 @@ def _pictures(field: FieldSpec, samples: NDArray[Any]) -> list[Image.Image]:
         samples = samples[..., None]
     elif not _channels_last(field):
         samples = samples.transpose(0, 2, 3, 1)
-    step = max(1, max(samples.shape[1:3]) // (4 * _SIDE))
-    samples = samples[:, ::step, ::step]
+    stride = max(1, max(samples.shape[1:3]) // (4 * _SIDE))
+    samples = samples[:, ::stride, ::stride]
     values = _numbers(field, samples[..., :3] if samples.shape[3] >= 3 else samples[..., 0]).astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 1)

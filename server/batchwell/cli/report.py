@@ -78,12 +78,12 @@ def _advice(schema: Schema) -> Iterator[str]:
     if doubles:
         saving = format_bytes(_size(schema, doubles) // 2)
         yield f"--dtype float32 would save {saving}; float64 reaches trainers as float32 anyway."
-    for run in _runs(schema.fields):
-        if len(run) > _MOST_LISTED and run[0].shape == () and not run[0].classes:
-            pattern = re.sub(r"\d+", "*", run[0].name)
-            advice = f"--stack 'x={pattern}' would serve {len(run):,} columns as one vector, which is faster."
-            if len(run) == len(schema.fields):
-                advice += f" If one is the label, keep it out, as with --classes {run[-1].name}."
+    for family in _families(schema.fields):
+        if len(family) > _MOST_LISTED and family[0].shape == () and not family[0].classes:
+            pattern = re.sub(r"\d+", "*", family[0].name)
+            advice = f"--stack 'x={pattern}' would serve {len(family):,} columns as one vector, which is faster."
+            if len(family) == len(schema.fields):
+                advice += f" If one is the label, keep it out, as with --classes {family[-1].name}."
             yield advice
             break
 
@@ -92,8 +92,8 @@ def _field_table(schema: Schema) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ("field", "shape", "stored", "delivered", "size", "classes"):
         table.add_column(heading, justify="right" if heading == "size" else "left", overflow="fold")
-    for run in _runs(schema.fields):
-        for group in [run] if len(run) > _MOST_LISTED else [[field] for field in run]:
+    for family in _families(schema.fields):
+        for group in [family] if len(family) > _MOST_LISTED else [[field] for field in family]:
             first, last = group[0], group[-1]
             table.add_row(
                 printable(first.name if first is last else f"{first.name} to {last.name} ({len(group):,})"),
@@ -106,13 +106,13 @@ def _field_table(schema: Schema) -> Table:
     return table
 
 
-def _runs(fields: Sequence[FieldSpec]) -> list[list[FieldSpec]]:
+def _families(fields: Sequence[FieldSpec]) -> list[list[FieldSpec]]:
     """Neighbours that differ only by a number in their name, like `sensor_0` to `sensor_177`."""
 
     def likeness(field: FieldSpec) -> object:
         return re.sub(r"\d+", "0", field.name), field.shape, field.dtype.name, field.classes
 
-    return [list(run) for _, run in itertools.groupby(fields, likeness)]
+    return [list(family) for _, family in itertools.groupby(fields, likeness)]
 
 
 def _size(schema: Schema, fields: Sequence[FieldSpec] | None = None) -> int:

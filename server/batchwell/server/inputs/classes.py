@@ -3,9 +3,10 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from batchwell.server.inputs.columns import Column, Piece
 from batchwell.server.inputs.layout import format_shape
 from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.formats import blamed_on
-from batchwell.server.readers.interface import MOST_CLASS_BYTES, MOST_CLASSES, Target, Unservable
-from batchwell.server.readers.tiles import Region, shape_of
+from batchwell.server.readers.interface import MOST_CLASS_BYTES, MOST_CLASSES, Unservable
+from batchwell.server.readers.raw import scanner
+from batchwell.server.readers.tiles import Region
 
 _MOST_NAMES_QUOTED = 5
+_UNLISTED = "which is not among the values listed in --classes."
 
 Encode = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -74,7 +77,7 @@ def code_numbers(column: Column, listed: Sequence[str]) -> Coding:
     def encode(labels: NDArray[Any]) -> NDArray[Any]:
         places = np.searchsorted(ordered, labels).clip(max=len(ordered) - 1)
         if (unfit := ordered[places] != labels).any():
-            raise UnfitValue(labels, unfit, "which is not among the values listed in --classes.")
+            raise UnfitValue(labels, unfit, _UNLISTED)
         return order.take(places)
 
     names = tuple(listed) or tuple(map(_name_of, values))
@@ -121,7 +124,7 @@ def _recoder(names: Sequence[str], table: NDArray[np.int64]) -> Encode:
         codes: NDArray[Any] = table[own_codes]
         if (unfit := codes < 0).any():
             text = np.array(names)[own_codes]
-            raise UnfitValue(text, unfit, "which is not among the values listed in --classes.")
+            raise UnfitValue(text, unfit, _UNLISTED)
         return codes
 
     return encode
@@ -163,23 +166,21 @@ def _distinct(column: Column) -> NDArray[Any]:
     found = as_numbers(np.empty(0, column.dtype.carrier), column.dtype)
     lock = threading.Lock()
 
-    def scan(piece: Piece) -> None:
-        @contextmanager
-        def block(region: Region) -> Iterator[NDArray[Any]]:
-            nonlocal found
-            lent = np.empty(shape_of(region), piece.array.dtype.carrier)
-            yield lent
-            labels = lent.view(np.uint8) != 0 if lent.dtype == bool else as_numbers(lent, piece.array.dtype)
-            if (missing := np.isnan(labels).ravel()).any():
-                row = region[piece.axis].start + int(missing.argmax())
-                raise InputError(f"{piece} is NaN in row {row:,}, so --classes cannot give that row a class.")
-            distinct = np.unique(labels)
-            with lock:
-                found = np.union1d(found, distinct)
-            if len(found) > MOST_CLASSES:
-                raise InputError(f"{piece} has more than {MOST_CLASSES:,} values, too many for --classes.")
+    def take(piece: Piece, region: Region, block: NDArray[Any]) -> None:
+        nonlocal found
+        labels = block.view(np.uint8) != 0 if block.dtype == bool else as_numbers(block, piece.array.dtype)
+        if (missing := np.isnan(labels).ravel()).any():
+            row = region[piece.axis].start + int(missing.argmax())
+            raise InputError(f"{piece} is NaN in row {row:,}, so --classes cannot give that row a class.")
+        distinct = np.unique(labels)
+        with lock:
+            found = np.union1d(found, distinct)
+        if len(found) > MOST_CLASSES:
+            raise InputError(f"{piece} has more than {MOST_CLASSES:,} values, too many for --classes.")
 
-        piece.shard.read({piece.array.name: Target(block, tuple(range(len(piece.array.shape))))})
+    def scan(piece: Piece) -> None:
+        array = piece.array
+        piece.shard.read({array.name: scanner(partial(take, piece), array.dtype.carrier, range(len(array.shape)))})
 
     in_parallel(scan, column.pieces)
     return found

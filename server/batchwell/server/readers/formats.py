@@ -4,6 +4,7 @@ import gzip
 import importlib
 import os
 import stat
+import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
 
 _HEAD_BYTES = 4096
-_GZIP = b"\x1f\x8b"
+_GZIP = b"\x1f\x8b\x08"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
@@ -49,11 +50,8 @@ def _is_hdf5(probe: Probe) -> bool:
 
 def _is_matlab4(probe: Probe) -> bool:
     """It has no signature, only a header of five small integers and a name."""
-    for byte_order, machine in (("little", 0), ("big", 1000)):
-        kind, _, _, imaginary, name_bytes = (
-            int.from_bytes(probe.head[at : at + 4], "little" if byte_order == "little" else "big")
-            for at in range(0, 20, 4)
-        )
+    for byte_order, machine in (("<", 0), (">", 1000)):
+        kind, _, _, imaginary, name_bytes = struct.unpack_from(f"{byte_order}5I", probe.head.ljust(20))
         name = probe.head[20 : 20 + name_bytes]
         if 0 <= kind - machine <= 52 and imaginary < 2 and name[:1].isalpha() and name.endswith(b"\0"):
             return True
@@ -184,7 +182,7 @@ def _probe(path: Path) -> Probe:
         head = file.read(_HEAD_BYTES)
     if not head:
         raise InputError(f"{path}: the file is empty.")
-    if head.startswith(_GZIP + b"\x08"):
+    if head.startswith(_GZIP):
         with gzip.open(path) as stream:
             return Probe(path, head, stream.read(_HEAD_BYTES))
     if head.startswith(b"PK\x03\x04"):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,6 +82,11 @@ def _is_array(value: Any) -> bool:
     return bool(_shape(value))
 
 
+def _is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def _holds_fields(value: Any) -> bool:
     return isinstance(value, Mapping) or _is_array(value) or (isinstance(value, tuple) and all(map(_is_array, value)))
 
@@ -101,10 +107,9 @@ def _is_record(value: Any) -> bool:
 
 
 def _raw(name: str, value: Any) -> Raw:
-    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
-    if torch and isinstance(value, torch.Tensor):
+    if _is_tensor(value):
         return _from_tensor(name, value)
-    if isinstance(value, list | tuple) and value and _is_array(value[0]):
+    if isinstance(value, list | tuple) and value and (_is_array(value[0]) or all(map(_is_tensor, value))):
         return _from_samples(name, value)
     if isinstance(value, list | tuple) and value and _is_record(value[0]):
         raise Unservable(
@@ -123,7 +128,7 @@ def _raw(name: str, value: Any) -> Raw:
     return _from_numpy(name, value)
 
 
-def sliced(name: str, shape: Any, dtype: np.dtype[Any], fetch: Callable[[Region], Any]) -> Raw:
+def _sliced(name: str, shape: Any, dtype: np.dtype[Any], fetch: Callable[[Region], Any]) -> Raw:
     """An array that is copied a tile at a time, so that none from a GPU is ever whole in host memory."""
 
     def read(target: Target) -> None:
@@ -131,8 +136,8 @@ def sliced(name: str, shape: Any, dtype: np.dtype[Any], fetch: Callable[[Region]
         in_parallel(lambda region: target.put(region, fetch(region)), regions)
 
     if dtype.name == "bfloat16":  # from ml_dtypes, as JAX uses
-        bits = sliced(name, shape, np.dtype(np.uint16), lambda region: fetch(region).view(np.uint16))
-        return Raw(name, bits.shape, bits.dtype, bits.read, DTYPES["bfloat16"])
+        bits = _sliced(name, shape, np.dtype(np.uint16), lambda region: fetch(region).view(np.uint16))
+        return replace(bits, means=DTYPES["bfloat16"])
     return Raw(name, tuple(shape), dtype, read)
 
 
@@ -140,14 +145,14 @@ def _from_numpy(name: str, value: Any) -> Raw:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         if value.dtype.kind != "f":
             raise Unservable("some of its values are masked. Say what they are with .filled(value).")
-        return sliced(name, value.shape, value.dtype, lambda region: value[region].filled(np.nan))
+        return _sliced(name, value.shape, value.dtype, lambda region: value[region].filled(np.nan))
     not_an_array = f"it is a {type(value).__name__}, not an array."
     try:
         values = np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
         raise Unservable(RAGGED if isinstance(value, list | tuple) else not_an_array) from None
     if values.dtype != object:
-        return sliced(name, values.shape, values.dtype, values.__getitem__)
+        return _sliced(name, values.shape, values.dtype, values.__getitem__)
     if not values.ndim:
         raise Unservable(not_an_array)
     if values.ndim == 1 and values.size and all(map(_is_array, values)):  # as a table's column of vectors is
@@ -156,15 +161,14 @@ def _from_numpy(name: str, value: Any) -> Raw:
     for each in values.flat:
         if not isinstance(each, text):
             raise Unservable(f"it holds Python objects, such as {each!r:.40}. Make it all numbers or all strings.")
-    return sliced(name, values.shape, TEXT, values.__getitem__)
+    return _sliced(name, values.shape, TEXT, values.__getitem__)
 
 
 def _from_samples(name: str, samples: Sequence[Any]) -> Raw:
     if len({(_shape(each), getattr(each, "dtype", None)) for each in samples}) > 1:
         raise Unservable(RAGGED)
-    torch = sys.modules.get("torch")
-    if torch and isinstance(samples[0], torch.Tensor):
-        return _from_tensor(name, torch.stack(list(samples)))
+    if _is_tensor(samples[0]):
+        return _from_tensor(name, sys.modules["torch"].stack(list(samples)))
     return _from_numpy(name, samples)
 
 
@@ -175,7 +179,7 @@ def _from_cupy(name: str, array: Any) -> Raw:
         with array.device:
             return array[region].get()
 
-    return sliced(name, array.shape, array.dtype, fetch)
+    return _sliced(name, array.shape, array.dtype, fetch)
 
 
 def _tensor_by_dlpack(value: Any) -> Any:
@@ -201,8 +205,7 @@ def _from_tensor(name: str, tensor: Any) -> Raw:
         raise Unservable(f"its type, {tensor.dtype}, cannot be served. Convert it to float16 or float32.")
     if tensor.is_cuda:
         torch.cuda.synchronize(tensor.device)  # as for CuPy
-    raw = sliced(name, tensor.shape, dtype.carrier, partial(_fetch_tensor, tensor.detach()))
-    return Raw(name, raw.shape, raw.dtype, raw.read, dtype)
+    return replace(_sliced(name, tensor.shape, dtype.carrier, partial(_fetch_tensor, tensor.detach())), means=dtype)
 
 
 def _fetch_tensor(tensor: Any, region: Region) -> NDArray[Any]:

@@ -86,17 +86,19 @@ def _read(raw: Raw, leaves: list[_Leaf], targets: Mapping[str, Target]) -> None:
             inner = whole(leaf.array.shape[len(region) :])
             targets[leaf.array.name].put(region + inner, leaf.decode(values))
 
-    _scan(raw, deal, tuple(axis for axis in first.order if axis < len(raw.shape)))
+    raw.read(scanner(deal, raw.dtype, (axis for axis in first.order if axis < len(raw.shape))))
 
 
-def _scan(raw: Raw, take: Callable[[Region, NDArray[Any]], None], order: tuple[int, ...]) -> None:
+def scanner(take: Callable[[Region, NDArray[Any]], None], dtype: np.dtype[Any], order: Iterable[int]) -> Target:
+    """A target that stores nothing, and shows each filled block to `take`."""
+
     @contextmanager
     def block(region: Region) -> Iterator[NDArray[Any]]:
-        values = np.empty(shape_of(region), raw.dtype)
+        values = np.empty(shape_of(region), dtype)
         yield values
         take(region, values)
 
-    raw.read(Target(block, order))
+    return Target(block, tuple(order))
 
 
 def _leaves(raw: Raw, path: tuple[str, ...], dtype: np.dtype[Any], left_out: dict[str, str]) -> Iterator[_Leaf]:
@@ -171,7 +173,7 @@ def _text(name: str, shape: tuple[int, ...], raw: Raw, pick: Decode) -> _Leaf:
                     raise _EnoughSeen
 
         with suppress(_EnoughSeen):
-            _scan(raw, collect, tuple(range(len(raw.shape))))
+            raw.read(scanner(collect, raw.dtype, range(len(raw.shape))))
         return {value: code for code, value in enumerate(sorted(found, key=as_text))}
 
     def decode(raw_values: NDArray[Any]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from batchwell.server.readers import flat, tiles
 from batchwell.server.readers.interface import Target
 
 _PACKED_BYTES = 64 << 10
-_STEP_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 20
 _TILE_BYTES = min(tiles.TILE_BYTES, 8 << 20)
 
 
@@ -83,11 +83,11 @@ class Inflated(Stream):
 
     def skip_to(self, position: int) -> None:
         while self.position < position:
-            self.take(min(position - self.position, _STEP_BYTES))
+            self.take(min(position - self.position, _PIECE_BYTES))
 
     def bookmark(self) -> Callable[[], Stream]:
         # A saved inflater spares a struct's later fields the inflating of all before them, but holds 100 kB.
-        if self.position - self._restart_position > _STEP_BYTES:
+        if self.position - self._restart_position > _PIECE_BYTES:
             self._restart, self._restart_position = self._fork()._fork, self.position
         restart, position = self._restart, self.position
 
@@ -99,7 +99,7 @@ class Inflated(Stream):
         return reopen
 
     def finish(self) -> None:
-        if len(self.read(_STEP_BYTES)) >= 8:  # more than padding
+        if len(self.read(_PIECE_BYTES)) >= 8:  # more than padding
             raise ValueError("a compressed variable holds more than its header says")
 
     def _fork(self) -> "Inflated":

@@ -46,6 +46,6 @@ def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     batch.validate(full=True)  # Arrow trusts the offsets in a file, and bad ones would crash it
-    step = max(1, batch.num_rows * BLOCK_BYTES // max(batch.nbytes, 1))
-    for start in range(0, batch.num_rows, step):
-        yield batch.slice(start, step)
+    rows = max(1, batch.num_rows * BLOCK_BYTES // max(batch.nbytes, 1))
+    for start in range(0, batch.num_rows, rows):
+        yield batch.slice(start, rows)

@@ -65,9 +65,8 @@ class _Survey:
 
     def first_rows(self) -> dict[int, int]:
         lines = sorted(self.rows_by_line)
-        return dict(
-            zip(lines, itertools.accumulate(map(self.rows_by_line.__getitem__, lines), initial=0), strict=False)
-        )
+        starts = itertools.accumulate((self.rows_by_line[line] for line in lines), initial=0)
+        return dict(zip(lines, starts, strict=False))
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:

@@ -21,14 +21,18 @@ class Row(NamedTuple):
 
     @property
     def is_comment(self) -> bool:
-        """Not "#N/A" or "#ff0000", which are data."""
-        return self.cells[0] == "#" or self.cells[0].startswith(("# ", "##", "```"))
+        return starts_comment(self.cells[0])
 
 
 class Found(NamedTuple):
     header: Row | None
     first: int  # the index of the first row of data
     doubt: str = ""  # where the other reading is possible too
+
+
+def starts_comment(text: str) -> bool:
+    """Not "#N/A" or "#ff0000", which are data."""
+    return text.strip() == "#" or text.lstrip().startswith(("# ", "##", "```"))
 
 
 def is_mostly_numbers(cells: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.readers.tables.csv_header import starts_comment
 from batchwell.server.readers.tables.csv_layout import SPACES, Layout
 
 _TOTAL = re.compile(r"^[^\w\n]*(?:grand )?(?:totals?|sum|summe|gesamt|average)\b[^\w\n]*[,;|\t]", re.I | re.M)
@@ -46,7 +47,7 @@ def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bo
     misfits = []
 
     def judge(row: pyarrow.csv.InvalidRow) -> str:
-        if _is_comment(row.text):
+        if starts_comment(row.text):
             return "skip"
         misfits.append(row)
         return "error"
@@ -70,10 +71,6 @@ def parse(path: Path, layout: Layout, first_line: int, text: str, *, is_last: bo
     if '"' in text and (table.num_rows < text.count("\n") - 1 or text.count('"') % 2):
         _check_quotes(path, separator, first_line, original)
     return Cells([column.combine_chunks() for column in table.columns], empty_rows, warnings)
-
-
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith(("# ", "##", "```")) or line.strip() == "#"
 
 
 def _check_quotes(path: Path, separator: str, first_line: int, text: str) -> None:

@@ -4,11 +4,11 @@ import codecs
 import gzip
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from batchwell.protocol.errors import InputError, format_bytes
+from batchwell.server.readers.flat import is_gzipped
 
 CHUNK_CHARACTERS = 8 << 20
 LONGEST_LINE = 16 << 20
@@ -54,11 +54,8 @@ def chunks(path: Path, encoding: str, skip_lines: int = 0, size: int | None = No
             line += text.count("\n")
 
 
-@contextmanager
-def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("rb") as file:
-        is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
-        yield gzip.GzipFile(fileobj=file) if is_gzipped else file  # type: ignore[misc]
+def _open_bytes(path: Path) -> gzip.GzipFile | IO[bytes]:
+    return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
 def _read_line(file: IO[str], path: Path) -> str:
