@@ -4,6 +4,7 @@ A block is one or more whole batches, column after column. It starts in a frame 
 is cut wherever it must be to keep frames small, so no batch is too large for gRPC.
 """
 
+import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -46,11 +47,7 @@ def write_block(
 ) -> Iterator[bytes]:
     """The serialized frames of a block. `fill` copies a piece into an array of shape (rows, width)."""
     for pieces in _pack(_cut(columns, sum(batch_sizes))):
-        data, offset = np.empty(sum(piece.nbytes for piece in pieces), np.uint8), 0
-        for piece in pieces:
-            fill(piece, data[offset : offset + piece.nbytes].reshape(-1, piece.width))
-            offset += piece.nbytes
-        yield _serialize(data, batch_sizes)
+        yield _serialize(pieces, fill, batch_sizes)
         batch_sizes = ()
 
 
@@ -111,14 +108,23 @@ def _pack(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 # does, but handle that one field themselves.
 
 
-def _serialize(data: Bytes, batch_sizes: Sequence[int]) -> bytes:
-    header, length = bytearray(_DATA_TAG), data.size
-    while length > 0x7F:
-        header.append(length & 0x7F | 0x80)
-        length >>= 7
-    header.append(length)
+def _serialize(pieces: Sequence[Piece], fill: Callable[[Piece, Bytes], None], batch_sizes: Sequence[int]) -> bytes:
+    size = sum(piece.nbytes for piece in pieces)
+    header = _DATA_TAG + _varint(size)
     rest = pb.StreamBatchesResponse(batch_sizes=batch_sizes).SerializeToString()
-    return b"".join((header, data.data, rest))
+    # gRPC takes only `bytes`. A BytesIO lets them be filled in place, and parts with them once no view is left.
+    message = io.BytesIO(bytes(len(header) + size + len(rest)))
+    offset = message.write(header)
+    message.seek(size, io.SEEK_CUR)
+    message.write(rest)
+    for piece in pieces:
+        fill(piece, np.frombuffer(message.getbuffer(), np.uint8, piece.nbytes, offset).reshape(-1, piece.width))
+        offset += piece.nbytes
+    return message.getvalue()
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _parse(message: bytes) -> tuple[Bytes, list[int]]:

@@ -14,7 +14,7 @@ from batchwell.client.transports.runs import Runs
 from batchwell.protocol.frames import Block
 from batchwell.protocol.schema import FieldSpec
 
-_RUNS_AHEAD = 2  # so that the link is busy while a request is on its way
+_RUNS_AHEAD = 1  # beside the one that is awaited, so that the link is busy while a request is on its way
 _LARGE_BLOCK_BYTES = 4 << 20
 
 

@@ -15,6 +15,8 @@ from batchwell.server.serving.catalog import Served
 from batchwell.server.serving.refusal import invalid
 from batchwell.v1 import batchwell_pb2 as pb
 
+_BLOCK_BYTES = 4 * limits.FRAME_BYTES  # of small batches, so that few frames go out part empty
+
 
 def stream_frames(dataset: Served, request: pb.StreamBatchesRequest, arrays: ArrayCache) -> Iterator[bytes]:
     columns = [ROW_NUMBERS] * request.row_numbers + dataset.fields(request.fields)
@@ -25,7 +27,7 @@ def stream_frames(dataset: Served, request: pb.StreamBatchesRequest, arrays: Arr
     if request.HasField("steps"):
         count = min(count, request.steps)
     batch_bytes = _checked_batch_bytes(columns, sum(deal.sizes(request.position, min(count, 1))))
-    per_block = max(min(limits.FRAME_BYTES // max(batch_bytes, 1), PIECE_ROWS // deal.batch_size), 1)
+    per_block = max(min(_BLOCK_BYTES // max(batch_bytes, 1), PIECE_ROWS // deal.batch_size), 1)
     if not count:
         return iter(())
     total = (count - 1) * deal.batch_size + sum(deal.sizes(request.position + (count - 1) * deal.round_rows, 1))

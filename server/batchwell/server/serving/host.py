@@ -2,9 +2,7 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
@@ -15,6 +13,7 @@ from batchwell.protocol import calls
 from batchwell.server.serving import listening
 from batchwell.server.serving.catalog import Served
 from batchwell.server.serving.dispatch import handler_for
+from batchwell.server.serving.gatherers import Gatherers
 from batchwell.server.serving.handover import Handover
 from batchwell.server.serving.service import Service
 from batchwell.server.settings import Settings
@@ -22,7 +21,6 @@ from batchwell.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2
-_MOST_GATHERERS = 16
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or two servers would share a port and split its trainers
     # Trainers ping to notice a frozen server.
@@ -59,8 +57,7 @@ async def hosting(settings: Settings) -> AsyncIterator[Host]:
     credentials = listening.tls_credentials(settings)
 
     async with contextlib.AsyncExitStack() as stack:
-        threads = min(len(os.sched_getaffinity(0)), _MOST_GATHERERS)
-        gatherers = stack.enter_context(ThreadPoolExecutor(max(threads, 2), "batchwell-gather"))
+        gatherers = stack.enter_context(contextlib.closing(Gatherers()))
         service = Service(Handover(settings.socket_dir), gatherers)
         await stack.enter_async_context(service.handover.listening())
 

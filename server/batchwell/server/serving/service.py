@@ -1,10 +1,7 @@
 """The calls of batchwell.proto. Their names are the contract's."""
 
-import asyncio
-import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Executor
 
 from batchwell.protocol.handles import host_id
 from batchwell.server.release import release
@@ -12,17 +9,16 @@ from batchwell.server.serving.activity import Activity
 from batchwell.server.serving.arrays import ArrayCache
 from batchwell.server.serving.batches import read_frames, stream_frames
 from batchwell.server.serving.catalog import Catalog, Served
+from batchwell.server.serving.gatherers import Gatherers
 from batchwell.server.serving.handover import Handover
 from batchwell.server.serving.refusal import invalid
 from batchwell.v1 import batchwell_pb2 as pb
 
 Send = Callable[[bytes], Awaitable[None]]
 
-_FRAMES_AT_ONCE = 3  # handing one frame between threads costs about as much as gathering it
-
 
 class Service:
-    def __init__(self, handover: Handover, gatherers: Executor) -> None:
+    def __init__(self, handover: Handover, gatherers: Gatherers) -> None:
         self.catalog = Catalog()
         self.arrays = ArrayCache()
         self.activity = Activity()
@@ -75,15 +71,8 @@ class Service:
         return pb.ReportProgressResponse()
 
     async def _stream(self, dataset: Served, frames: Iterator[bytes], send: Send) -> None:
-        # A few frames at a time: a stalled trainer holds those and no thread, and a greedy one queues for
-        # the gatherers behind everyone else.
-        loop = asyncio.get_running_loop()
         with self.activity.stream():
-            while some := await loop.run_in_executor(self._gatherers, _next_few, frames):
+            while some := await self._gatherers.next_frames(dataset, frames):
                 for frame in some:
                     await send(frame)
                     self.activity.sent_bytes[dataset.description.name] += len(frame)
-
-
-def _next_few(frames: Iterator[bytes]) -> list[bytes]:
-    return list(itertools.islice(frames, _FRAMES_AT_ONCE))
