@@ -156,6 +156,13 @@ def test_unwritten_values_are_the_fill_and_warned_of(compression, user_block):
     assert ["part of 'x'" in data.plan.warnings[0], "all of 'y'" in data.plan.warnings[1]] == [True, True]
 
 
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_an_array_with_no_chunk_written_is_its_fill(compression):
+    with h5py.File("d.h5", "w") as file:
+        file.create_dataset("x", (200, 64, 64), "u1", chunks=(64, 64, 64), fillvalue=7, compression=compression)
+    same(load("d.h5")["x"], np.full((200, 64, 64), 7, "u1"))
+
+
 @pytest.mark.parametrize("user_block", [0, 512])
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_arrays_that_were_appended_to_in_turn_and_then_cut(libver, user_block):

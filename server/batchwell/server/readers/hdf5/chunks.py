@@ -60,7 +60,8 @@ class ChunkReader:
         corner = tuple([axis.start for axis in cell])
         try:
             skipped, data = self._dataset.id.read_direct_chunk(corner, out=None if self._filters else out)
-        except (OSError, RuntimeError):  # never written; or damaged, which h5py will now say
+        except (OSError, RuntimeError, ValueError, MemoryError):
+            # Never written, when h5py may take any number for its size; or damaged, which h5py will now say.
             out.view(self._dtype).reshape(self._chunk)[whole(shape_of(cell))] = self._dataset[cell]
             return
         for index, code in reversed(list(enumerate(self._filters))):
