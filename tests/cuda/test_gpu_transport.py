@@ -22,7 +22,7 @@ from tests.storage.samples import as_bytes, exact_fields, tensors_of_every_dtype
 from tests.support import ServerProcess, eventually, numbered
 
 GPU_MEMORY = "stand-in-gpu"
-ROWS = 70_000  # more than a run
+ROWS = 270_000  # more than a run
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from batchwell.client import connect
 from tests.storage.samples import tensors_of_every_dtype
 from tests.support import numbered
 
-ROWS = 150_000  # more than two runs
+ROWS = 600_000  # more than two runs
 GIB = 1 << 30
 
 

@@ -40,7 +40,8 @@ def as_samples(data: Tensor, spec: FieldSpec) -> Tensor:
 
 class HostDelivery:
     def __init__(self, device: torch.device, columns: Sequence[FieldSpec]) -> None:
-        self._layouts = [(spec.dtype.carrier, spec.shape, _tensor_maker(spec, device)) for spec in columns]
+        self._device = device
+        self._layouts = [(spec.dtype.carrier, spec.shape, _tensor_maker(spec)) for spec in columns]
         self._buffers = Buffers()
 
     def allocate(self, rows: int, row_bytes: int) -> Bytes:
@@ -52,18 +53,19 @@ class HostDelivery:
         for (carrier, shape, make_tensor), data in zip(self._layouts, block.columns, strict=True):
             samples = np.ndarray((len(data), *shape), carrier, data)
             # Sliced in NumPy, a tensor's storage is its own batch and no more, so saving it saves only that.
-            columns.append(map(make_tensor, [samples[span] for span in spans]))
-        # Lazily, so that each tensor is made in the mode in which it is asked for, such as inference mode.
+            columns.append([make_tensor(samples[span]) for span in spans])
         return zip(*columns, strict=True)
 
     def batches(self, staged: Iterator[Columns]) -> Iterator[Columns]:
-        return staged
+        if self._device.type == "cpu":
+            return staged
+        return ([column.to(self._device) for column in columns] for columns in staged)
 
 
-def _tensor_maker(spec: FieldSpec, device: torch.device) -> Callable[[NDArray[Any]], Tensor]:
-    if device.type == "cpu" and spec.dtype.carrier.name == spec.dtype.name:
+def _tensor_maker(spec: FieldSpec) -> Callable[[NDArray[Any]], Tensor]:
+    if spec.dtype.carrier.name == spec.dtype.name:
         return torch.from_numpy
-    return lambda samples: torch.from_numpy(samples).view(torch_dtype(spec.dtype)).to(device)
+    return lambda samples: torch.from_numpy(samples).view(torch_dtype(spec.dtype))
 
 
 class GpuDelivery:

@@ -18,7 +18,6 @@ from batchwell.client.transports.delivery import Columns, delivery_to
 from batchwell.client.transports.runs import Runs, row_numbers
 from batchwell.protocol.frames import Block
 from batchwell.protocol.schema import ROW_NUMBERS, FieldSpec
-from batchwell.protocol.segments import Rows
 
 if TYPE_CHECKING:
     from batchwell.protocol.segments.gpu import GpuSegment
@@ -36,25 +35,27 @@ def host_batches(
     batch_bytes = runs.deal.batch_size * sum(spec.row_bytes for spec in columns)
     per_block = max(_BLOCK_BYTES // max(batch_bytes, 1), 1)
     blocks_ahead = 3 if batch_bytes <= _BLOCK_BYTES else 1  # more of the larger ones would outgrow the cache
+    # A gather starts just as the trainer takes a batch. A long first copy leaves the GIL to the trainer meanwhile.
+    widest_first = sorted(columns, key=lambda spec: -spec.row_bytes)
 
-    def gather(sizes: Sequence[int], rows: Rows) -> Any:
+    def gather(run: Block, first: int) -> Any:
+        sizes = run.batch_sizes[first : first + per_block]
+        rows = row_numbers(run)[first * runs.deal.batch_size :][: sum(sizes)]  # only a last batch can be short
         segment = attachment.segment
         segment.read_ahead(names, rows)
-        block = Block(sizes, [delivery.allocate(len(rows), spec.row_bytes) for spec in columns])
-        for spec, out in zip(columns, block.columns, strict=True):
+        gathered = {}
+        for spec in widest_first:
+            out = gathered[spec.name] = delivery.allocate(len(rows), spec.row_bytes)
             if spec is ROW_NUMBERS:
                 out.view(np.int64)[:, 0] = rows
             else:
                 segment.take(spec.name, rows, out)
-        return delivery.stage(block)
+        return delivery.stage(Block(sizes, [gathered[spec.name] for spec in columns]))
 
     def gathers() -> Iterator[Callable[[], Any]]:
         for run in itertools.chain.from_iterable(ahead(runs.fetches([ROW_NUMBERS]), 1)):
-            rows, start = row_numbers(run), 0
             for first in range(0, len(run.batch_sizes), per_block):
-                sizes = run.batch_sizes[first : first + per_block]
-                yield functools.partial(gather, sizes, rows[start : start + sum(sizes)])
-                start += sum(sizes)
+                yield functools.partial(gather, run, first)
 
     for staged in ahead(gathers(), blocks_ahead):
         yield from delivery.batches(staged)
