@@ -1,5 +1,6 @@
 """MATLAB v4 to v7 byte by byte: packed, compressed and damaged variables, and the memory that they take."""
 
+import functools
 import struct
 import tracemalloc
 import zlib
@@ -12,7 +13,10 @@ import pytest
 import scipy.io
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.readers.formats import describe
+from batchwell.server.readers.interface import Target
 from batchwell.server.readers.matlab import streams
+from batchwell.server.readers.options import ReadOptions
 from tests.inputs.support import is_refused, load, plan, refusal, same
 from tests.inputs.writers import cells, counting, doubles, write_mat
 
@@ -121,13 +125,17 @@ def test_no_variable_is_ever_whole_in_memory(monkeypatch, version, kind):
     [doubles(50, 2), doubles(50, 2) * 1j, cells(*"abab"), {"x": doubles(50, 2), "k": 1.0}],
     ids=["real", "complex", "text", "struct"],
 )
-def test_a_compressed_variable_must_end_in_its_checksum(value):
+def test_a_compressed_variable_must_be_whole_and_match_any_checksum(value):
     variable = Path(write_mat("whole.mat", {"v": value})).read_bytes()[128:]
     whole = compressed(variable)
     assert load(write_v5(whole))
+    deflater = zlib.compressobj()
+    unfinished = deflater.compress(variable) + deflater.flush(zlib.Z_SYNC_FLUSH)
+    for name, column in load(write_v5(struct.pack("<II", 15, len(unfinished)) + unfinished)).items():
+        same(column, load("whole.mat")[name])
     assert "data check" in refusal(write_v5(whole[:-1] + bytes([whole[-1] ^ 1])))
     assert "more than its header says" in refusal(write_v5(compressed(variable + bytes(8))))
-    for damaged in (compressed(variable, cut=1), compressed(variable, cut=20), compressed(variable[:-16])):
+    for damaged in (compressed(variable, cut=20), compressed(variable[:-16])):
         assert "d.mat: it cannot be read" in refusal(write_v5(damaged))
 
 
@@ -176,3 +184,23 @@ def test_objects_and_struct_arrays_in_v5_are_not_data():
 def test_v5_is_planned_without_reading_values():
     variable = compressed(packed("z", doubles(400, 2), doubles(400, 2)), cut=1000)
     assert plan(write_v5(variable)).schema.fields[0].dtype.name == "complex128"
+
+
+def test_files_that_matlab_wrote_read_as_in_scipy():
+    """SciPy ships them for its own tests: MATLAB 4.2 to 7.4, in both byte orders."""
+    paths = sorted(Path(scipy.io.matlab.__file__).parent.glob("tests/data/test[!h]*_[4-7].*.mat"))
+    if not paths:
+        pytest.skip("this SciPy was installed without its tests")
+    compared = 0
+    for path in paths:
+        contents, reference = describe(path, ReadOptions()), scipy.io.loadmat(path)
+        for array in contents.arrays:
+            if not array.classes:
+                values = np.zeros(array.shape, array.dtype.carrier)
+                target = Target(lambda region, values=values: nullcontext(values[region]), tuple(range(values.ndim)))
+                contents.read({array.name: target})
+                name, *members = array.name.split("/")
+                expected = functools.reduce(lambda struct, member: struct[0, 0][member], members, reference[name])
+                assert np.array_equal(values, expected), f"{path.name}: {array.name}"
+                compared += 1
+    assert compared > 40

@@ -78,7 +78,7 @@ class Inflated(Stream):
             pieces.append(self._inflater.decompress(packed, end - self.position))
             self.position += len(pieces[-1])
             if not (packed or pieces[-1]):
-                raise EOFError("a compressed variable is cut short")
+                break  # some of MATLAB's own streams just stop after their last value, with no checksum
         return b"".join(pieces)
 
     def skip_to(self, position: int) -> None:
