@@ -174,7 +174,7 @@ class Endpoint:
             return "no answer in time"
         if "Connection refused" in details:
             return "connection refused"
-        if "Hostname Verification" in details:
+        if "Hostname Verification" in details or "is not in peer certificate" in details:
             return "its certificate is not for that host name. Use a name that the certificate lists"
         if "CERTIFICATE_VERIFY_FAILED" in details:
             reason = details.rpartition("CERTIFICATE_VERIFY_FAILED")[2].removesuffix(": OK")

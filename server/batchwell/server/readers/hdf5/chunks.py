@@ -59,7 +59,8 @@ class ChunkReader:
     def _decode(self, cell: Region, out: Bytes) -> None:
         corner = tuple([axis.start for axis in cell])
         try:
-            skipped, data = self._dataset.id.read_direct_chunk(corner, out=None if self._filters else out)
+            with h5py._objects.phil:  # h5py's lock, which before 3.16 this one call fails to take
+                skipped, data = self._dataset.id.read_direct_chunk(corner, out=None if self._filters else out)
         except (OSError, RuntimeError, ValueError, MemoryError):
             # Never written, when h5py may take any number for its size; or damaged, which h5py will now say.
             out.view(self._dtype).reshape(self._chunk)[whole(shape_of(cell))] = self._dataset[cell]

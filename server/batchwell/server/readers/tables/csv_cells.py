@@ -1,6 +1,7 @@
 """What the cells of a text table mean: numbers as people write them, truth values, text, or nothing."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -82,7 +83,12 @@ def as_numbers(cells: pa.Array, reading: Reading) -> pa.Array:
 
 def as_text(cells: pa.Array, kept: Collection[str] = ()) -> pa.Array:
     """`kept` are words that are known to be classes, though they usually mean a missing value."""
-    return pc.utf8_normalize(_tidy(cells, MISSING.difference(kept)), "NFC")
+    cells = _tidy(cells, MISSING.difference(kept))
+    if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        return cells
+    coded = cells.dictionary_encode()  # not utf8_normalize, which in older pyarrows takes accents apart
+    spellings = [unicodedata.normalize("NFC", text) for text in coded.dictionary.to_pylist()]
+    return pa.array(spellings, cells.type).take(coded.indices)
 
 
 def count_amounts(cells: pa.Array) -> tuple[int, tuple[int, str] | None]:
