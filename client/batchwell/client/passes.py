@@ -84,16 +84,16 @@ class Passes:
         ledger = self._ledger if get_spawning_popen() else None  # an ordinary copy goes its own way
         return {**self.__dict__, "_crews": [], "_ledger": ledger, "_fetcher": None}
 
-    def set_epoch(self, epoch: int, *, quietly: bool = False) -> None:
-        """`quietly` is for a framework that has loaded the state itself, and is finding its way back to it."""
+    def set_epoch(self, epoch: int, *, resuming: bool = False) -> None:
+        """`resuming` is for a framework that has loaded the state itself, and is finding its way back to it."""
         self.catch_up()
         if self.is_loaded and self.next.epoch == epoch:
             return
-        if quietly and self.is_loaded and self.next == (epoch + 1, 0):
+        if resuming and self.is_loaded and self.next == (epoch + 1, 0):
             self._decide(Cursor(epoch, sys.maxsize))  # it enters the finished epoch again: no batch is left
             return
         # A loop that knows the length stops at the last batch, which looks like a peek if only that one was left.
-        if self.is_loaded and self.next != (0, 0) and self.reached != (epoch, 0) and not quietly:
+        if self.is_loaded and self.next != (0, 0) and self.reached != (epoch, 0) and not resuming:
             warnings.warn(
                 f"set_epoch({epoch}) discards the loaded state, which goes on at row {self.next.position:,} of epoch "
                 f"{self.next.epoch}. To resume there, start your loop at epoch {self.next.epoch}.",

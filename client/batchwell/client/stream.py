@@ -106,7 +106,7 @@ class BatchStream(IterableDataset[Any]):
         """Make the next pass this epoch. A loaded position inside it is kept."""
         misuse.refuse_second_sharding(self._ranks())
         if (lightnings := misuse.resumed_lightnings_epoch()) is not None:
-            self._passes.set_epoch(lightnings, quietly=True)
+            self._passes.set_epoch(lightnings, resuming=True)
         else:
             self._passes.set_epoch(checked_integer("epoch", epoch, 0, 2**62))
 
