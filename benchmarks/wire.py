@@ -1,22 +1,31 @@
-"""Bytes a second by the wire on loopback, beside Arrow Flight sending shuffled batches of the same arrays."""
+"""Bytes a second by the wire on loopback, beside Arrow Flight sending shuffled batches of the same arrays.
+
+"gRPC alone" is the ceiling that grpcio sets: it sends one ready-made frame again and again, and the client drops it.
+"""
 
 import contextlib
 import functools
 import multiprocessing
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
+import grpc
 import numpy as np
 import pyarrow as pa
 import torch
 from pyarrow import flight
 
 from batchwell.client import connect
+from batchwell.protocol.limits import FRAME_BYTES
 from batchwell.server import serve
 from benchmarks.harness import interleaved, rows_per_second, show
 from benchmarks.workloads import WORKLOADS, Workload, as_tensors, check_epoch
+
+FRAMES_A_CALL = 1000
 
 
 def measure() -> dict[str, Any]:
@@ -28,7 +37,11 @@ def measure() -> dict[str, Any]:
 
 def _measure(workload: Workload) -> dict[str, Any]:
     arrays = workload.arrays()
-    with serve({"data": arrays}, device="cpu") as server, _flight_server(workload) as port:
+    with (
+        serve({"data": arrays}, device="cpu") as server,
+        _peer(functools.partial(_serve_flight, workload)) as port,
+        _peer(_serve_frames) as frames_port,
+    ):
         data = connect(server.address, transport="wire")
         loaders = {
             "Batchwell": data.batches(workload.batch_size, workload.names, device="cpu"),
@@ -36,7 +49,9 @@ def _measure(workload: Workload) -> dict[str, Any]:
         }
         for name, loader in loaders.items():
             check_epoch(name, loader, as_tensors(arrays))
-        rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()}, 7)
+        trials = {name: functools.partial(rows_per_second, each) for name, each in loaders.items()}
+        trials["gRPC alone"] = lambda: _frame_bytes_per_second(frames_port) / workload.row_bytes
+        rates = interleaved(trials, 9)
     return {
         "MB a second": {name: rate * workload.row_bytes / 1e6 for name, rate in rates.items()},
         "over Arrow Flight": rates["Batchwell"] / rates["Arrow Flight"],
@@ -76,9 +91,10 @@ class _FlightLoader:
 
 
 @contextlib.contextmanager
-def _flight_server(workload: Workload) -> Iterator[int]:
+def _peer(run: Callable[[Connection], None]) -> Iterator[int]:
+    """The port of a server in a process of its own."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve_flight, args=(workload, theirs), daemon=True)
+    process = multiprocessing.get_context("spawn").Process(target=run, args=(theirs,), daemon=True)
     process.start()
     theirs.close()
     try:
@@ -92,6 +108,22 @@ def _serve_flight(workload: Workload, pipe: Connection) -> None:
     server = _FlightServer(workload)
     pipe.send(server.port)
     server.serve()
+
+
+def _serve_frames(pipe: Connection) -> None:
+    bytes(4 * FRAME_BYTES)  # once glibc has freed a block this large, it keeps smaller ones for reuse
+    send = grpc.unary_stream_rpc_method_handler(lambda *_: iter([b"x" * FRAME_BYTES] * FRAMES_A_CALL))
+    server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("frames", {"send": send})])
+    pipe.send(server.add_insecure_port("127.0.0.1:0"))
+    server.start()
+    server.wait_for_termination()
+
+
+def _frame_bytes_per_second(port: int) -> float:
+    options = [("SingleThreadedUnaryStream", 1), ("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(f"127.0.0.1:{port}", options) as channel:
+        start = time.perf_counter()
+        return sum(map(len, channel.unary_stream("/frames/send")(b""))) / (time.perf_counter() - start)
 
 
 if __name__ == "__main__":
