@@ -21,7 +21,7 @@ from batchwell.v1 import batchwell_pb2 as pb
 
 _RUN_ROWS = 1 << 18
 _RUN_STEPS = 1 << 12
-_RUN_BYTES = 16 << 20
+_RUN_BYTES = 32 << 20
 
 
 class Sampling(NamedTuple):
