@@ -71,6 +71,11 @@ def test_saving_a_batch_saves_that_batch_alone(address, transport):
     assert batch.untyped_storage().nbytes() == batch.nbytes
 
 
+def test_large_batches_are_aligned_as_torchs_own(address, transport):
+    stream = connect(address, "large", transport=transport).batches(20_000, "x", device="cpu")
+    assert {batch.data_ptr() % 64 for batch in stream} == {0}
+
+
 def test_batches_reach_any_device(small):
     assert next(iter(small.batches(4, device="meta"))).x.is_meta
 

@@ -51,10 +51,10 @@ def is_all_released():
     return (live(), held(GPU_MEMORY)) == ({}, [])
 
 
-def assert_exact_epoch(batches):
+def assert_exact_epoch(batches, rows=ROWS):
     x, y = map(torch.cat, zip(*batches, strict=True))
-    assert torch.equal(x, torch.from_numpy(numbered(ROWS)["x"])[y])
-    assert torch.equal(y.sort().values, torch.arange(ROWS))
+    assert torch.equal(x, torch.from_numpy(numbered(rows)["x"])[y])
+    assert torch.equal(y.sort().values, torch.arange(rows))
 
 
 def test_the_server_says_where_the_data_lies(server):
@@ -153,11 +153,11 @@ def test_delivery_to_a_gpu_with_its_cuda_calls_mocked(on_gpu, address, way):
         patches.enter_context(on_the_servers_gpu())
         transport = "wire" if way == "wire" else "shared"
         data = connect(*((address, "large") if way == "host" else (on_gpu, "numbered")), transport=transport)
-        for batch_size in (999, ROWS):
+        for batch_size in (999, len(data)):
             batches = []
-            for batch in data.subset(slice(ROWS)).batches(batch_size, ("x", "y")):
+            for batch in data.batches(batch_size, ("x", "y")):
                 assert not any(tensor() is not None for tensor in recorded)  # a forked child could not free it
                 assert batch[0].untyped_storage().nbytes() == batch[0].nbytes
                 batches.append(batch)
-            assert_exact_epoch(batches)
+            assert_exact_epoch(batches, len(data))
     assert recorded

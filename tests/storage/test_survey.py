@@ -1,6 +1,7 @@
 """Fingerprints and bounds."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import xxhash
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.server.plan import Recipe
-from tests.storage.datasets import describe, plan_of, stored
+from tests.storage.datasets import describe, plan_of, recipe_of, stored
 
 ARRAYS = {"x": np.arange(3_000_000, dtype=np.int32).reshape(-1, 2, 3), "é": np.arange(500_000) % 3}
 
@@ -29,6 +30,16 @@ def test_the_fingerprint_is_as_documented():
 
 def test_neither_blocks_nor_device_nor_the_order_of_fields_matter():
     assert describe(dict(reversed(ARRAYS.items())), seed=3, device="disk").fingerprint == describe(ARRAYS).fingerprint
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_blocks_that_share_pages_and_pieces_give_the_same_segment(seed):
+    """Its pages are allocated, and its pieces hashed, by whichever thread comes first."""
+    whole, tiled = describe(ARRAYS), describe(ARRAYS, seed=seed)
+    assert (tiled.fingerprint, tiled.bounds) == (whole.fingerprint, whole.bounds)
+    with stored([recipe_of(ARRAYS, seed=seed)], device="cpu") as (dataset,):
+        for name, span in dataset.description.schema.spans.items():
+            assert os.pread(dataset.descriptors[0], span.stop - span.start, span.start) == ARRAYS[name].tobytes()
 
 
 def test_everything_in_the_schema_and_the_content_matters():
