@@ -277,7 +277,7 @@ def test_free_text_is_left_out(write):
         ('{"a": 1, "b": 2}\n{"a": 3, "b": 4}\n', "JSON"),
         ("Dear reader.\nThis is not data at all.\nIt is a letter.\n", "not a table"),
         ("not a dataset\n" * 50, "not a table"),
-        (gzip.compress(PLAIN.encode() * 50)[:-12], "truncated"),
+        (gzip.compress(PLAIN.encode() * 50, mtime=0)[:-12], "truncated"),
         (b"a,b\n1,\x81\x8d\n", "UTF-8"),
         ("1," * 100_001 + "1\n", "over the limit of 100,000"),
     ],
