@@ -2,11 +2,12 @@
 
 import json
 import os
+import resource
 import time
 import warnings
 
 import pytest
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from batchwell.client import BatchwellError, connect, loaders
 from tests.support import TRANSPORTS, run_python
@@ -54,6 +55,14 @@ def test_loaders_use_up_only_the_streams_that_they_read(small):
     assert train.state_dict()["epoch"] == 0
     assert rows_of(batches) == order(1000, 0)
     assert (rows_of(train), rows_of(test)) == (order(1000, 1), order(1000, 1, seed=1))
+
+
+def test_a_worker_keeps_no_descriptor_for_the_batches_it_has_sent(address, transport):
+    def limit(worker):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 100,) * 2)
+
+    stream = connect(address, "large", transport=transport).subset(slice(3000)).batches(10, ("x", "y"))
+    assert sum(1 for _ in DataLoader(stream, batch_size=None, num_workers=1, worker_init_fn=limit, timeout=60)) == 300
 
 
 def test_two_loaders_share_one_count(small):

@@ -53,8 +53,11 @@ class HostDelivery:
         for (carrier, shape, make_tensor), data in zip(self._layouts, block.columns, strict=True):
             samples = np.ndarray((len(data), *shape), carrier, data)
             # Sliced in NumPy, a tensor's storage is its own batch and no more, so saving it saves only that.
-            columns.append([make_tensor(samples[span]) for span in spans])
-        return zip(*columns, strict=True)
+            columns.append(map(make_tensor, [samples[span] for span in spans]))
+        batches = zip(*columns, strict=True)
+        # A lone batch is made now, to spare the trainer's step. Many would cost memory, and in a DataLoader's worker
+        # each would keep a descriptor open until the block's end.
+        return iter(list(batches)) if len(spans) == 1 else batches
 
     def batches(self, staged: Iterator[Columns]) -> Iterator[Columns]:
         if self._device.type == "cpu":
