@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import h5py
 import hdf5plugin
@@ -42,6 +43,17 @@ def test_layouts(layout, dtype):
     write_hdf5("d.h5", {"a/b/x": x}, **LAYOUTS[layout])
     same(load("d.h5")["a/b/x"], x)
     same(load("d.h5", sample_axis="last")["a/b/x"], np.moveaxis(x, -1, 0))
+
+
+def test_chunks_longer_than_their_array_are_not_held_all_at_once():
+    x = counting(10, 180, 180)
+    write_hdf5("d.h5", {"x": x}, chunks=(2000, 10, 10), maxshape=(None, 180, 180), compression=1)
+    tracemalloc.start()
+    try:
+        same(load("d.h5")["x"], x)
+        assert tracemalloc.get_traced_memory()[1] < (20 + 8 * parallel.CORES) << 20  # all of them take 260 MB
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("seed", range(12))

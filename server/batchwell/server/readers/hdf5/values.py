@@ -68,6 +68,9 @@ def _read(path: Path, name: str, target: Target) -> None:
         elif not filters and (offsets := _row_chunk_offsets(dataset)) is not None:
             flat.read_slabs(Path(dataset.file.filename), offsets, chunk[0], shape, dtype, target)
         elif chunk_bytes >= _LEAST_CHUNK_BYTES and chunks.can_decode(dataset, filters):
+            # Chunks are held whole, and those of an array that can grow may be far longer than it is.
+            overhang = math.prod(chunk) / math.prod(map(min, chunk, shape))
+            regions = tiles(shape, math.ceil(item_bytes * overhang), order, chunk=chunk, limit=limit)
             in_parallel(chunks.ChunkReader(dataset, filters, target).read, regions)
         else:
             _read_with_helpers(dataset, path, name, target, regions)
