@@ -119,28 +119,24 @@ def test_each_split_is_served_by_the_source_that_is_named(version, features, cla
         same(load(f"d.mat:{first}")[first], arrays[first])
 
 
-@pytest.mark.parametrize("features", [4, 100])
-@pytest.mark.parametrize("turned", [False, True])
-@pytest.mark.parametrize(("labels", "shape"), [("y", (-1, 1)), ("y", (1, -1)), ("t", (-1, 1)), ("Y", (-1, 3))], ids=str)
-def test_splits_without_a_split_word_are_told_by_their_labels(features, turned, labels, shape):
-    sets = [
-        {f"X{index}": doubles(rows, features), f"{labels}{index}": doubles(rows * max(shape)).reshape(shape)}
-        for index, rows in enumerate((30, 12, 9))
-    ]
-    write_mat("d.mat", {name: x.T if turned and name[0] == "X" else x for each in sets for name, x in each.items()})
-    planned = plan("d.mat")
-    assert "separate sets of samples" in planned.warnings[0]
-    for index, arrays in enumerate(sets):
-        data = load(suggested(planned.left_out[f"X{index}"]) if index else "d.mat")
-        assert set(data) == set(arrays)
-        same(data[f"X{index}"], arrays[f"X{index}"])
-    assert not plan("d.mat", sample_axis="last" if turned else "first").warnings
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"features": doubles(500, 8), "onehot": doubles(500, 10), "class_names": cells(*"abcdefghij")},
+        {"inputs": doubles(13, 500), "outputs": doubles(3, 500), "in_mean": doubles(13, 1), "out_mean": doubles(3, 1)},
+        {"spectra": doubles(200, 500), "abund": doubles(6, 500), "band_mask": doubles(1, 200)},
+    ],
+)
+def test_vectors_that_describe_features_do_not_turn_the_matrices(arrays):
+    data = load(write_mat("d.mat", arrays))
+    assert (data.rows, list(data)) == (500, list(arrays)[:2])
 
 
-def test_a_second_matrix_without_labels_does_not_turn_the_first():
-    data = load(write_mat("d.mat", {"X": doubles(24, 100), "y": doubles(24, 1), "Xnew": doubles(5, 100)}))
+def test_a_tie_with_a_second_matrix_is_warned_of_and_settled_by_the_option():
+    write_mat("d.mat", {"X": doubles(24, 100), "y": doubles(24, 1), "Xnew": doubles(5, 100)})
+    assert "--sample-axis" in plan("d.mat").warnings[0]
+    data = load("d.mat", sample_axis="first")
     assert (list(data), data.rows) == (["X", "y"], 24)
-    assert "5 rows" in data.plan.left_out["Xnew"]
 
 
 @pytest.mark.parametrize(

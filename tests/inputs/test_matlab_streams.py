@@ -131,7 +131,9 @@ def test_a_compressed_variable_must_be_whole_and_match_any_checksum(value):
     assert load(write_v5(whole))
     deflater = zlib.compressobj()
     unfinished = deflater.compress(variable) + deflater.flush(zlib.Z_SYNC_FLUSH)
-    for name, column in load(write_v5(struct.pack("<II", 15, len(unfinished)) + unfinished)).items():
+    unchecked = load(write_v5(struct.pack("<II", 15, len(unfinished)) + unfinished))
+    assert any("no checksum" in warning for warning in unchecked.plan.warnings)
+    for name, column in unchecked.items():
         same(column, load("whole.mat")[name])
     assert "data check" in refusal(write_v5(whole[:-1] + bytes([whole[-1] ^ 1])))
     assert "more than its header says" in refusal(write_v5(compressed(variable + bytes(8))))
@@ -171,6 +173,21 @@ def test_values_must_fill_their_shape():
     claim[4:8] = struct.pack("<I", 2**31 + 48)
     with pytest.raises(InputError, match="do not match its shape"):
         plan(write_v5(compressed(claim)))
+
+
+def test_a_zeroed_tail_is_not_taken_for_a_stream_without_a_checksum():
+    for seed in range(40):
+        labels = np.random.default_rng(seed).integers(0, 10, (400, 1)).astype(float)
+        scipy.io.savemat("whole.mat", {"y": labels}, do_compression=True)
+        assert is_refused("d.mat", Path("whole.mat").read_bytes()[:-32] + bytes(32))
+
+
+@pytest.mark.parametrize("version", ["4", "5"])
+def test_of_two_variables_with_one_name_the_later_counts(version):
+    with open("d.mat", "wb") as file:
+        for value in (0, 1):
+            scipy.io.savemat(file, {"X": np.full((5, 2), value, float)}, format=version)
+    same(load("d.mat")["X"], np.ones((5, 2)))
 
 
 def test_objects_and_struct_arrays_in_v5_are_not_data():

@@ -5,17 +5,19 @@ import re
 import unicodedata
 
 from batchwell.protocol.schema import FieldSpec, Schema
-from batchwell.server.inputs.splits import is_label_name
 
 _MOST_UNPACKED = 4
 _MOST_LISTED = 8
 _BATCH_SIZE = 64
 _TAKEN = {"torch", "Field", "connect", "data", "fields", "print"}
+_SPLIT = "(train|tr|val|valid|va|test|te)?"
+_LABEL_WORD = re.compile(rf"{_SPLIT}(y|gnd|labels?|targets?|class|masks?|seg\w*){_SPLIT}", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # of y_train, YTrain or trainLabels
 
 
 def is_label(field: FieldSpec) -> bool:
     """Whether its values name something, so that they must not be scaled."""
-    return field.classes is not None or is_label_name(field.name)
+    return field.classes is not None or any(map(_LABEL_WORD.fullmatch, _WORD.findall(field.name)))
 
 
 def trainer_snippet(name: str, schema: Schema, address: str | None = None) -> str:

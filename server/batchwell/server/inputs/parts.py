@@ -22,7 +22,7 @@ from batchwell.server.inputs.layout import (
 from batchwell.server.inputs.selection import Selection, groups_of, select
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.inputs.source import Location
-from batchwell.server.inputs.splits import counterparts, ends_of_labelled_splits, ends_of_named_splits
+from batchwell.server.inputs.splits import counterparts, ends_of_splits
 from batchwell.server.readers.interface import Array
 from batchwell.server.readers.times import Times
 
@@ -68,15 +68,9 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
     given = _ends_that_vary(selection, selections.values()) if at_either_end else {}
     names = list(selection.arrays)
     chosen = {name: AXES[end] for name in names if (end := settings.sample_axis.of(field_name(name, names), name))}
-    remarks = Remarks()
     if at_either_end and not settings.sample_axis.default:
-        by_name = ends_of_named_splits(first.contents.arrays)
+        by_name = ends_of_splits(first.contents.arrays)
         given = {name: by_name[array.name] for name, array in selection.arrays.items() if array.name in by_name} | given
-        if not (given or chosen) and (given := ends_of_labelled_splits(selection.arrays)):
-            remarks.warnings.append(
-                f"{part.label}: {' and '.join(map(repr, list(given)[:2]))} differ at the end that labels match, so "
-                "they are taken for separate sets of samples. If that is wrong, give --sample-axis first or last."
-            )
     largest = max(given, key=lambda name: math.prod(selection.arrays[name].shape), default=None)
     given |= chosen
     if largest is not None:
@@ -91,7 +85,7 @@ def tabulate(part: Part, settings: FieldSettings, expected_rows: int | None = No
         expected_rows=expected_rows,
     )
 
-    remarks.warnings += [f"{part.label}: {warning}" for warning in layout.warnings]
+    remarks = Remarks(warnings=[f"{part.label}: {warning}" for warning in layout.warnings])
     served = list(layout.axes)
     left_out = _other_lengths(part, selection, layout, remarks) | selection.left_out
     remarks.left_out = {field_name(name, served): why for name, why in left_out.items()}

@@ -17,6 +17,7 @@ from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import Target
 from batchwell.server.readers.tiles import Region, copy, tiles
 
+GZIP = b"\x1f\x8b\x08"  # how such a file starts
 MOST_DEFLATE_EXPANSION = 1032  # the format cannot do better
 _STREAM_READ_BYTES = 1 << 20
 
@@ -119,4 +120,4 @@ def _fill(stream: BufferedIOBase, buffer: memoryview) -> None:
 
 def is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        return file.read(len(GZIP)) == GZIP

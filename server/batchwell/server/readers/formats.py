@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.readers.flat import GZIP
 from batchwell.server.readers.interface import Contents
 from batchwell.server.readers.options import ReadOptions
 
 _HEAD_BYTES = 4096
-_GZIP = b"\x1f\x8b\x08"
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
@@ -182,7 +182,7 @@ def _probe(path: Path) -> Probe:
         head = file.read(_HEAD_BYTES)
     if not head:
         raise InputError(f"{path}: the file is empty.")
-    if head.startswith(_GZIP):
+    if head.startswith(GZIP):
         with gzip.open(path) as stream:
             return Probe(path, head, stream.read(_HEAD_BYTES))
     if head.startswith(b"PK\x03\x04"):

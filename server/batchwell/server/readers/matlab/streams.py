@@ -47,8 +47,8 @@ class Stream:
         """Opens any number of streams at this position."""
         return partial(copy.copy, copy.copy(self))
 
-    def finish(self) -> None:
-        """Check the checksum, if there is one."""
+    def finish(self, end: int) -> None:
+        """Check the checksum, if there is one, of a variable that was read up to its padding and has this `end`."""
 
 
 class Loaded(Stream):
@@ -65,10 +65,11 @@ class Loaded(Stream):
 
 
 class Inflated(Stream):
-    def __init__(self, packed: Stream) -> None:
+    def __init__(self, packed: Stream, on_no_checksum: Callable[[], None]) -> None:
         super().__init__(packed.path, packed.start, packed.size * flat.MOST_DEFLATE_EXPANSION, packed.byte_order)
         self._packed, self._inflater = copy.copy(packed), zlib.decompressobj()
-        self._restart: Callable[[], Stream] = partial(Inflated, packed)
+        self._restart: Callable[[], Stream] = partial(Inflated, packed, on_no_checksum)
+        self._on_no_checksum = on_no_checksum
         self._restart_position = 0
 
     def read(self, count: int) -> bytes:
@@ -78,7 +79,7 @@ class Inflated(Stream):
             pieces.append(self._inflater.decompress(packed, end - self.position))
             self.position += len(pieces[-1])
             if not (packed or pieces[-1]):
-                break  # some of MATLAB's own streams just stop after their last value, with no checksum
+                break
         return b"".join(pieces)
 
     def skip_to(self, position: int) -> None:
@@ -98,9 +99,13 @@ class Inflated(Stream):
 
         return reopen
 
-    def finish(self) -> None:
+    def finish(self, end: int) -> None:
         if len(self.read(_PIECE_BYTES)) >= 8:  # more than padding
             raise ValueError("a compressed variable holds more than its header says")
+        if not self._inflater.eof:  # some of MATLAB's own streams just stop after their last value
+            if self.position != end:
+                raise EOFError("a compressed variable is cut short")
+            self._on_no_checksum()
 
     def _fork(self) -> "Inflated":
         fork = copy.copy(self)

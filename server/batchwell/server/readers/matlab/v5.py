@@ -23,9 +23,14 @@ _CHARACTER_PACKINGS = {1: "u1", 2: "u1", 4: "u2", 17: "u2", 18: "u4"}
 
 
 def describe(path: Path, options: ReadOptions) -> Contents:
+    warnings: list[str] = []
+
+    def on_no_checksum() -> None:
+        warnings[:] = [f"{path}: a compressed variable has no checksum, so damage to it would go unnoticed."]
+
     variables: dict[str, Variable] = {}
-    for variable in headers.list_variables(path):
-        variables.setdefault("/".join(variable.path), variable)  # of two with one name, the first, as in SciPy
+    for variable in headers.list_variables(path, on_no_checksum):
+        variables.setdefault("/".join(variable.path), variable)  # a struct can repeat a field's name
     raws, left_out = [], {}
     for name, variable in variables.items():
         matlab_class, shape = variable.matlab_class, variable.shape
@@ -40,7 +45,7 @@ def describe(path: Path, options: ReadOptions) -> Contents:
             raws.append(matlab.text(name, (shape[0], 1), partial(_read_rows, variable)))
         else:
             left_out[name] = _REASONS.get(matlab_class) or matlab.why_not_data(matlab_class)
-    return contents_of(raws, left_out, samples_at_either_end=True)
+    return contents_of(raws, left_out, warnings=warnings, samples_at_either_end=True)
 
 
 def _read_numbers(variable: Variable, itemsize: int, target: Target) -> None:
@@ -92,4 +97,4 @@ def _load(variable: Variable) -> Stream:
 
 def _finish(variable: Variable, stream: Stream) -> None:
     if len(variable.path) == 1:  # a struct was checked when its fields were listed
-        stream.finish()
+        stream.finish(variable.end)

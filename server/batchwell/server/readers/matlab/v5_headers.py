@@ -33,8 +33,9 @@ class Variable:
     end: int  # in that stream
 
 
-def list_variables(path: Path) -> Iterator[Variable]:
+def list_variables(path: Path, on_no_checksum: Callable[[], None]) -> list[Variable]:
     """Every variable, with the fields of single structs in place of those structs."""
+    by_name: dict[str, list[Variable]] = {}
     file = Stream(path, 0, path.stat().st_size)
     file.byte_order = "<" if file.take(128).endswith(b"IM") else ">"
     while (start := file.position) < file.size:
@@ -42,12 +43,14 @@ def list_variables(path: Path) -> Iterator[Variable]:
         if length > (left := file.size - file.position):
             raise EOFError(f"a variable needs {length:,} bytes and only {left:,} are left")
         if kind == _COMPRESSED:
-            stream: Stream = Inflated(Stream(path, file.position, length, file.byte_order))
+            stream: Stream = Inflated(Stream(path, file.position, length, file.byte_order), on_no_checksum)
         else:
             stream = Stream(path, start, 8 + length, file.byte_order)
         # A variable with no name holds MATLAB's own records of the objects.
-        yield from (variable for variable in _matrix(stream, ()) if variable.path[0])
+        if (found := list(_matrix(stream, ()))) and (name := found[0].path[0]):
+            by_name[name] = found  # of two with one name, as appending leaves them, the later counts
         file.skip_to(start + 8 + length)
+    return [variable for found in by_name.values() for variable in found]
 
 
 def enter_numbers(stream: Stream, shape: tuple[int, ...], end: int) -> np.dtype[Any]:
@@ -89,7 +92,7 @@ def _matrix(stream: Stream, path: tuple[str, ...]) -> Iterator[Variable]:
             field = names[at : at + width].split("\0")[0].encode("latin-1").decode()
             yield from _matrix(stream, (*path, field))
         if not is_field:
-            stream.finish()
+            stream.finish(end)
     else:
         bookmark = stream.bookmark()
         matlab_class = _refined(stream, matlab_class, flags, shape, end)
