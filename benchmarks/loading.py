@@ -4,6 +4,7 @@ Run `python -m benchmarks.loading`. Files are read from the page cache. Times ar
 runs, and Batchwell's include planning, allocating, hashing and sealing the segment.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from batchwell.server.parallel import CORES
 from batchwell.server.storage import store
 from benchmarks.harness import interleaved, show
 
-RUNS = 5
+RUNS = 9
 SAMPLE = (8, 64, 64)  # float32, so 131 kB
 PLAIN_ROWS = 8000
 COMPRESSED_ROWS = 3000
@@ -120,6 +121,7 @@ def _read_seconds(read: Callable[[Path], np.ndarray], path: Path) -> float:
 
 
 def _interleaved(*timers: Callable[[], float]) -> list[float]:
+    os.sync()  # or writing the new files to disk would take a core
     return list(interleaved({str(index): timer for index, timer in enumerate(timers)}, RUNS).values())
 
 

@@ -26,7 +26,7 @@ def measure() -> dict[str, Any]:
                 check_epoch(transport, stream, as_tensors(arrays))
                 step = 0.020 if workload is PANSHARPENING and transport == "wire" else 0.005
                 trials[f"{stream.transport}, {step * 1000:g} ms step"] = functools.partial(_waited, stream, step)
-            results[workload.name] = interleaved(trials, 3)
+            results[workload.name] = interleaved(trials, 7)
     return results
 
 
