@@ -7,13 +7,15 @@ import os
 import sys
 
 import h5py
-import hdf5plugin  # noqa: F401  (importing it registers its filters)
 import numpy as np
 
 
 @functools.lru_cache(maxsize=4)
 def _open_array(path: str, name: str) -> h5py.Dataset:
-    return h5py.File(path, "r", locking=False)[name]  # the owner holds the lock
+    dataset = h5py.File(path, "r", locking=False)[name]  # the owner holds the lock
+    if not dataset.id.get_create_plist().all_filters_avail():
+        import hdf5plugin  # noqa: F401  (importing it registers its filters)
+    return dataset
 
 
 def _work(shared: mmap.mmap) -> None:

@@ -18,7 +18,7 @@ from batchwell.server.readers.worker import Died, Worker
 _SCRIPT = str(Path(__file__).with_name("decoder.py"))
 _BUFFER_BYTES = 64 << 20
 _MOST_HELPERS = 7  # each takes about 50 MB
-_PATIENCE_SECONDS = 0.05  # a shorter load is over before a helper has started
+_PATIENCE_SECONDS = 0.01  # a shorter load is over before a helper has started
 
 
 def read(helper: Worker, path: Path, name: str, region: Region, dtype: np.dtype[Any]) -> NDArray[Any] | None:
