@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.schema import FieldSpec, Schema
-from batchwell.server.inputs.planning import OneFieldSink
 from batchwell.server.plan import Plan
 
 _MOST_BYTES_READ_WHOLE = 128 << 20
@@ -30,15 +29,15 @@ def choose_rows(schema: Schema, count: int) -> NDArray[np.int64]:
 def read_rows(plan: Plan, field: FieldSpec, rows: NDArray[np.int64]) -> NDArray[Any]:
     picker = _RowPicker(field, rows)
     with contextlib.suppress(_Enough):
-        plan.load(picker)
+        plan.load(picker, only=field.name)
     return picker.kept
 
 
-class _RowPicker(OneFieldSink):
+class _RowPicker:
     """Keeps the given rows, and ends the load once it has them."""
 
     def __init__(self, field: FieldSpec, rows: NDArray[np.int64]) -> None:
-        self.field, self._rows = field, rows
+        self._field, self._rows = field, rows
         self.kept = np.empty((len(rows), *field.shape), field.dtype.carrier)
         self._lacking = self.kept.size
         self._lock = threading.Lock()
@@ -47,7 +46,7 @@ class _RowPicker(OneFieldSink):
     def block(self, name: str, region: tuple[slice, ...]) -> Iterator[NDArray[Any]]:
         if not self._lacking:
             raise _Enough
-        shape = [part.stop - part.start for part in region] + list(self.field.shape[len(region) - 1 :])
+        shape = [part.stop - part.start for part in region] + list(self._field.shape[len(region) - 1 :])
         block = np.empty(shape, self.kept.dtype)
         yield block
         inside = np.flatnonzero((region[0].start <= self._rows) & (self._rows < region[0].stop))

@@ -23,11 +23,16 @@ class Sink(Protocol):
         """
 
 
+class Loader(Protocol):
+    def __call__(self, sink: Sink, only: str | None = None) -> None:
+        """Write every element once, in any order: of all fields, or of the one named."""
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str
     schema: Schema
-    load: Callable[[Sink], None]  # writes every element once, in any order
+    load: Loader
     left_out: Mapping[str, str] = field(default_factory=dict)  # array -> the reason, and how to select it
     notes: list[str] = field(default_factory=list)  # for the start-up table; `load` may add more
     warnings: list[str] = field(default_factory=list)  # likewise, for what is probably a mistake

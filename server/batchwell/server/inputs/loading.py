@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.inputs.casting import UnfitValue, as_numbers, cast
-from batchwell.server.inputs.columns import Piece, Shard
+from batchwell.server.inputs.columns import Piece, Remarks, Shard
 from batchwell.server.inputs.fields import Field
 from batchwell.server.inputs.layout import FIRST
 from batchwell.server.parallel import in_parallel
 from batchwell.server.plan import Sink
 from batchwell.server.readers.interface import Target
 from batchwell.server.readers.tiles import Region, copy, shape_of
+from batchwell.server.readers.times import NAT
 
 
 class Load:
@@ -29,11 +30,12 @@ class Load:
         self._fields = fields
         self._sink = sink
         self._failures: list[BaseException] = []
-        self._missing: Counter[str] = Counter()
+        self._missing: Counter[str] = Counter()  # by field
+        self._missing_times: Counter[str] = Counter()  # by column
         self._lock = threading.Lock()
 
-    def run(self) -> list[str]:
-        """Write every element, and return notes on what was found."""
+    def run(self) -> Remarks:
+        """Write every element, and say what was found."""
         targets: dict[Shard, dict[str, Target]] = defaultdict(dict)
         for field in self._fields:
             for slot, column in enumerate(field.columns):
@@ -52,11 +54,17 @@ class Load:
         in_parallel(read, (shard for shard in targets if not self._failures))
         if self._failures:
             raise self._failures[0]
-        return [
+        notes = [
             f"{name!r} has {count:,} missing value{'s' * (count > 1)}, stored as NaN."
             for name in (field.spec.name for field in self._fields)
             if (count := self._missing[name])
         ]
+        warnings = [  # NaT is far from any time, so it would wreck a mean or a gradient
+            f"{name!r} has {count:,} missing time{'s' * (count > 1)} (NaT), stored as -2^63."
+            for name in (column.name for field in self._fields for column in field.columns)
+            if (count := self._missing_times[name])
+        ]
+        return Remarks(notes=notes, warnings=warnings)
 
     @contextmanager
     def _block(self, field: Field, slot: int, piece: Piece, region: Region) -> Iterator[NDArray[Any]]:
@@ -67,12 +75,12 @@ class Load:
         if encode is None and source == stored:
             with self._place(field, slot, piece, region) as block:
                 yield block
-                self._inspect(field, piece, block)
+                self._inspect(field, slot, piece, block)
             return
 
         values = np.empty(shape_of(region), source.carrier)
         yield values
-        self._inspect(field, piece, values)
+        self._inspect(field, slot, piece, values)
         values = as_numbers(values, source)
         try:
             values = cast(encode(values) if encode else values, stored, may_round=field.may_round)
@@ -114,9 +122,13 @@ class Load:
             self._failures.append(error)
             raise
 
-    def _inspect(self, field: Field, piece: Piece, values: NDArray[Any]) -> None:
+    def _inspect(self, field: Field, slot: int, piece: Piece, values: NDArray[Any]) -> None:
         if values.dtype == bool:  # a file may say true with any byte but 0, and torch only with 1
             np.minimum(values.view(np.uint8), 1, out=values.view(np.uint8))
+        elif piece.array.marks_missing and values.dtype == np.int64:
+            count = int(np.count_nonzero(values == NAT))
+            with self._lock:
+                self._missing_times[field.columns[slot].name] += count
         elif piece.array.marks_missing:
             count = int(np.count_nonzero(np.isnan(values)))
             with self._lock:

@@ -24,7 +24,6 @@ from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.inputs.source import Location
 from batchwell.server.inputs.splits import counterparts, ends_of_splits
 from batchwell.server.readers.interface import Array
-from batchwell.server.readers.times import Times
 
 _MOST_NAMES_QUOTED = 8
 _MOST_ALIKE_FIELDS = 50
@@ -234,7 +233,7 @@ def _describe(array: Array, axis: int) -> str:
 
 
 def _unit(array: Array) -> str:
-    return f" in {array.unit}" if isinstance(array, Times) else ""
+    return f" in {array.unit}" if array.unit else ""
 
 
 def _notes_on_axes(columns: list[Column], shard: Shard) -> list[str]:

@@ -4,29 +4,21 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 from batchwell.protocol.errors import InputError
-from batchwell.protocol.schema import FieldSpec, Schema
-from batchwell.server.inputs.columns import Column, Remarks, Shard
+from batchwell.protocol.schema import Schema
+from batchwell.server.inputs.columns import Remarks, Shard
 from batchwell.server.inputs.fields import make_fields
 from batchwell.server.inputs.loading import Load
 from batchwell.server.inputs.parts import Part, Table, nothing_to_serve, tabulate
 from batchwell.server.inputs.settings import FieldSettings
 from batchwell.server.plan import Plan, Sink
 from batchwell.server.readers.raw import as_text
-from batchwell.server.readers.times import Times
 
 _MOST_REMARKS_FROM_FILES = 20
 _MOST_LEFT_OUT = 1000  # the reasons travel to every trainer, in one message
 _MOST_BYTES = 1 << 62  # sizes travel as int64
-
-
-class OneFieldSink:
-    """The base of a sink for which a plan reads only one of its fields."""
-
-    field: FieldSpec
 
 
 def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan:
@@ -51,10 +43,10 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings) -> Plan
     shards = [shard for part in parts for shard in part.shards]
     _pass_on_remarks(shards, remarks)
 
-    def load(sink: Sink) -> None:
-        wanted = [field for field in fields if not isinstance(sink, OneFieldSink) or field.spec == sink.field]
-        with _counting_missing_times(columns, remarks):
-            _extend(remarks.notes, Load(wanted, sink).run())
+    def load(sink: Sink, only: str | None = None) -> None:
+        found = Load([field for field in fields if only in (None, field.spec.name)], sink).run()
+        _extend(remarks.notes, found.notes)
+        _extend(remarks.warnings, found.warnings)
         _pass_on_remarks(shards, remarks)
 
     left_out = [(array, why) for array, why in remarks.left_out.items() if array not in schema.by_name]
@@ -87,22 +79,6 @@ def _tables_of_one_length(name: str, parts: Sequence[Part], settings: FieldSetti
         for rows, part in {table.rows: part for table, part in zip(tables, parts, strict=True)}.items()
     )
     raise InputError(f"The fields of {name!r} differ in length: {counts}. Serve them as separate datasets.")
-
-
-@contextmanager
-def _counting_missing_times(columns: Sequence[Column], remarks: Remarks) -> Iterator[None]:
-    """Integers have no NaN, and NaT is far from any time, so it would wreck a mean or a gradient."""
-    counts = {
-        column.name: [piece.array.missing for piece in column.pieces if isinstance(piece.array, Times)]
-        for column in columns
-    }
-    for earlier in itertools.chain(*counts.values()):
-        earlier.clear()
-    yield
-    for name, own in counts.items():
-        if count := sum(map(sum, own)):
-            warning = f"{name!r} has {count:,} missing time{'s' * (count > 1)} (NaT), stored as -2^63."
-            _extend(remarks.warnings, [warning])
 
 
 def _pass_on_remarks(shards: Sequence[Shard], remarks: Remarks) -> None:

@@ -39,7 +39,8 @@ class Array:
     # stop once it has more than MOST_CLASSES. Shards need not agree: their codes are mapped onto the union.
     classes: Callable[[], Sequence[str]] | None = None
     is_image: bool = False  # decoded pixels: samples × channels × height × width, uint8 or uint16
-    marks_missing: bool = False  # NaN stands for a missing value, so NaNs are counted and reported
+    marks_missing: bool = False  # NaN, or in int64 NaT, stands for a missing value, so they are counted and reported
+    unit: str = ""  # of times, as in "days since 1970"
     type_is_guessed: bool = False  # from the values, so shards that differ are widened to a common type
 
 

@@ -14,7 +14,7 @@ from batchwell.protocol.dtypes import DTYPES, DType
 from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import LONE_ARRAY, MOST_CLASS_BYTES, MOST_CLASSES, Array, Contents, Target
 from batchwell.server.readers.tiles import Region, shape_of, whole
-from batchwell.server.readers.times import Times, unit_of
+from batchwell.server.readers.times import unit_of
 
 Decode = Callable[[NDArray[Any]], NDArray[Any]]
 
@@ -126,21 +126,13 @@ def _leaves(raw: Raw, path: tuple[str, ...], dtype: np.dtype[Any], left_out: dic
     elif dtype.name in DTYPES:
         yield _Leaf(Array(name, shape, DTYPES[dtype.name]), pick if path else None)
     elif dtype.kind in "mM":
-        yield _times(Times(name, shape, DTYPES["int64"], unit=unit_of(dtype)), pick)
+        times = Array(name, shape, DTYPES["int64"], marks_missing=True, unit=unit_of(dtype))
+        yield _Leaf(times, lambda values: pick(values).astype(np.int64))
     elif "vlen" in marks:
         left_out[name] = RAGGED
     else:
         kind = "references" if "ref" in marks else f"{dtype.name} values"
         left_out[name] = f"it holds {kind}, which no tensor can. Save it as an ordinary numeric type."
-
-
-def _times(array: Times, pick: Decode) -> _Leaf:
-    def decode(raw_values: NDArray[Any]) -> NDArray[Any]:
-        values = pick(raw_values)
-        array.missing.append(int(np.isnat(values).sum()))
-        return values.astype(np.int64)
-
-    return _Leaf(array, decode)
 
 
 def _enumeration(

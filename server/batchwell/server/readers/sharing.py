@@ -9,7 +9,7 @@ Resource = TypeVar("Resource")
 
 
 class Shared(Generic[Resource]):
-    def __init__(self, open: Callable[[], Resource], close: Callable[[Resource], object] | None = None) -> None:
+    def __init__(self, open: Callable[[], Resource], close: Callable[[Resource], object]) -> None:
         self._open = open
         self._close = close
         self._lock = threading.Lock()
@@ -24,5 +24,5 @@ class Shared(Generic[Resource]):
         finally:
             with self._lock:
                 self._uses.pop()
-                if self._close and not self._uses:
+                if not self._uses:
                     self._close(resource)

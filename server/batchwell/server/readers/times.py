@@ -1,11 +1,10 @@
 """Dates, times and durations, which are served as counts of their unit."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from batchwell.server.readers.interface import Array
+NAT = -(2**63)  # NumPy's missing time
 
 # By NumPy's abbreviations, which are also Arrow's.
 UNITS = {
@@ -20,12 +19,6 @@ UNITS = {
     "us": "microseconds",
     "ns": "nanoseconds",
 }
-
-
-@dataclass(frozen=True)
-class Times(Array):
-    unit: str = ""  # as in "days since 1970"
-    missing: list[int] = field(default_factory=list)  # reading adds the number of NaT in each block
 
 
 def unit_of(dtype: np.dtype[Any]) -> str:

@@ -22,7 +22,6 @@ from batchwell.server.parallel import in_parallel
 from batchwell.server.readers.interface import MOST_CLASSES, Array, Contents, Target
 from batchwell.server.readers.tables.column_types import UNKNOWN, Column, Ragged, flatten, leaves
 from batchwell.server.readers.tiles import tiles
-from batchwell.server.readers.times import Times
 
 MISSING_CLASS = "(missing)"
 _PANDAS_INDEX = "it is the index that pandas saved, and not data. To serve it, save after reset_index()."
@@ -61,12 +60,13 @@ def describe_table(table: Table) -> Contents:
     columns = [column for column in columns if column.name not in left_out]
     classes = _Classes(table, [column for column in columns if column.is_text])
     arrays = [
-        (functools.partial(Times, unit=column.unit) if column.unit else Array)(
+        Array(
             column.name,
             (table.rows, *(max(length, 0) for length in column.shape)),
             DTYPES[column.stored],
             classes=functools.partial(classes.of, column.name) if column.is_text else None,
             marks_missing=DTYPES[column.stored].is_floating,
+            unit=column.unit,
             # One shard's integers are another's floats, if that one has a gap or a fraction.
             type_is_guessed=not column.is_text,
         )
