@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import ProtocolError, unknown_name
 from batchwell.protocol.names import NamesInfo
+from batchwell.protocol.parts import PartInfo
 from batchwell.protocol.schema import AnySpec, FieldSpec, Kind, Schema, Spread, VaryingSpec
 from batchwell.v1 import batchwell_pb2 as pb
 
@@ -43,6 +44,7 @@ class Description:
     names: NamesInfo | None = field(default_factory=NamesInfo)  # None from a server whose release has no names
     varying_fingerprint: str = ""  # of the varying fields, if there are any
     structure: str = ""  # of a map-style dataset's samples, as JSON. batchwell.proto describes it.
+    part: PartInfo | None = None  # where these rows are one part of a dataset
 
     @property
     def full_fingerprint(self) -> str:
@@ -81,6 +83,7 @@ class Description:
             varying_fields=[_varying_to_proto(spec, self.bounds.get(spec.name)) for spec in self.schema.varying],
             varying_fingerprint=self.varying_fingerprint,
             structure=self.structure,
+            part=self.part.to_proto() if self.part else None,
         )
 
     @classmethod
@@ -122,6 +125,7 @@ class Description:
             names,
             info.varying_fingerprint,
             info.structure,
+            PartInfo.from_proto(info.part, info.rows) if info.HasField("part") else None,
         )
 
 

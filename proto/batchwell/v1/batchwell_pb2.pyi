@@ -170,6 +170,7 @@ class DatasetInfo(google.protobuf.message.Message):
     VARYING_FIELDS_FIELD_NUMBER: builtins.int
     VARYING_FINGERPRINT_FIELD_NUMBER: builtins.int
     STRUCTURE_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
     name: builtins.str
     fingerprint: builtins.str
     """A hash of the schema and the content of `fields`: the same for the same data, whatever its file format or
@@ -209,6 +210,12 @@ class DatasetInfo(google.protobuf.message.Message):
     def varying_fields(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VaryingFieldInfo]:
         """The fields whose samples vary in size. Their columns follow those of `fields`, in this order and aligned alike."""
 
+    @property
+    def part(self) -> global___PartInfo:
+        """Set if these rows are one part of a dataset. All else here, and every call, is then about the part alone: its rows
+        and offsets count from 0. Only `spreads` are those of the whole.
+        """
+
     def __init__(
         self,
         *,
@@ -222,11 +229,51 @@ class DatasetInfo(google.protobuf.message.Message):
         varying_fields: collections.abc.Iterable[global___VaryingFieldInfo] | None = ...,
         varying_fingerprint: builtins.str = ...,
         structure: builtins.str = ...,
+        part: global___PartInfo | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["names", b"names"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "fingerprint", b"fingerprint", "left_out", b"left_out", "name", b"name", "names", b"names", "placements", b"placements", "rows", b"rows", "structure", b"structure", "varying_fields", b"varying_fields", "varying_fingerprint", b"varying_fingerprint"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["names", b"names", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "fingerprint", b"fingerprint", "left_out", b"left_out", "name", b"name", "names", b"names", "part", b"part", "placements", b"placements", "rows", b"rows", "structure", b"structure", "varying_fields", b"varying_fields", "varying_fingerprint", b"varying_fingerprint"]) -> None: ...
 
 global___DatasetInfo = DatasetInfo
+
+@typing.final
+class PartInfo(google.protobuf.message.Message):
+    """Part `index` has the whole's rows from index * total_rows / count up to (index + 1) * total_rows / count, both rounded
+    down. All parts have the same fields, types and classes. The hashes are only compared with each other.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    TOTAL_ROWS_FIELD_NUMBER: builtins.int
+    SOURCE_HASH_FIELD_NUMBER: builtins.int
+    FIRST_HASH_FIELD_NUMBER: builtins.int
+    NEXT_HASH_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    count: builtins.int
+    total_rows: builtins.int
+    source_hash: builtins.str
+    """Of what each server knows of the whole without reading it: its schema, its samples' names and sizes, and the
+    bytes in its files. It is equal for all parts of a dataset, wherever their files lie.
+    """
+    first_hash: builtins.str
+    """Of this part's first values in each field, up to 64 KiB of each."""
+    next_hash: builtins.str
+    """The next part's `first_hash`, as this server read it. Empty for the last part."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        count: builtins.int = ...,
+        total_rows: builtins.int = ...,
+        source_hash: builtins.str = ...,
+        first_hash: builtins.str = ...,
+        next_hash: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "first_hash", b"first_hash", "index", b"index", "next_hash", b"next_hash", "source_hash", b"source_hash", "total_rows", b"total_rows"]) -> None: ...
+
+global___PartInfo = PartInfo
 
 @typing.final
 class NamesInfo(google.protobuf.message.Message):
@@ -445,9 +492,17 @@ global___DatasetRef = DatasetRef
 class ListDatasetsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    JOINS_PARTS_FIELD_NUMBER: builtins.int
+    joins_parts: builtins.bool
+    """The caller knows DatasetInfo.part. Without this, a server that holds a part answers INVALID_ARGUMENT, so that no
+    client takes a part for the whole.
+    """
     def __init__(
         self,
+        *,
+        joins_parts: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["joins_parts", b"joins_parts"]) -> None: ...
 
 global___ListDatasetsRequest = ListDatasetsRequest
 
@@ -988,6 +1043,63 @@ class ReadNamesResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 global___ReadNamesResponse = ReadNamesResponse
+
+@typing.final
+class GetPartDigestsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATASET_FIELD_NUMBER: builtins.int
+    @property
+    def dataset(self) -> global___DatasetRef:
+        """It must be a part."""
+
+    def __init__(
+        self,
+        *,
+        dataset: global___DatasetRef | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["dataset", b"dataset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dataset", b"dataset"]) -> None: ...
+
+global___GetPartDigestsRequest = GetPartDigestsRequest
+
+@typing.final
+class GetPartDigestsResponse(google.protobuf.message.Message):
+    """A fingerprint is made from a digest of each 1 MiB piece of each column, as docs/storage.md defines."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class DigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DIGESTS_FIELD_NUMBER: builtins.int
+    @property
+    def digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """By column: the 16-byte digests, end to end, of those pieces of the whole dataset's column that start in this part.
+        So a column's digests from all parts, in order, are those of the whole. The last offset belongs to the last part.
+        """
+
+    def __init__(
+        self,
+        *,
+        digests: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests"]) -> None: ...
+
+global___GetPartDigestsResponse = GetPartDigestsResponse
 
 @typing.final
 class PutArrayRequest(google.protobuf.message.Message):

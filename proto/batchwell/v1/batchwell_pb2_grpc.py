@@ -69,6 +69,11 @@ class BatchwellServiceStub(object):
                 request_serializer=batchwell_dot_v1_dot_batchwell__pb2.ReadNamesRequest.SerializeToString,
                 response_deserializer=batchwell_dot_v1_dot_batchwell__pb2.ReadNamesResponse.FromString,
                 _registered_method=True)
+        self.GetPartDigests = channel.unary_unary(
+                '/batchwell.v1.BatchwellService/GetPartDigests',
+                request_serializer=batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsRequest.SerializeToString,
+                response_deserializer=batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsResponse.FromString,
+                _registered_method=True)
         self.PutArray = channel.stream_unary(
                 '/batchwell.v1.BatchwellService/PutArray',
                 request_serializer=batchwell_dot_v1_dot_batchwell__pb2.PutArrayRequest.SerializeToString,
@@ -133,6 +138,13 @@ class BatchwellServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetPartDigests(self, request, context):
+        """Gives what a part adds to the fingerprints of its whole dataset.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PutArray(self, request_iterator, context):
         """Puts a selection's rows, or its weights, into a bounded cache from which StreamBatches takes them.
         """
@@ -184,6 +196,11 @@ def add_BatchwellServiceServicer_to_server(servicer, server):
                     servicer.ReadNames,
                     request_deserializer=batchwell_dot_v1_dot_batchwell__pb2.ReadNamesRequest.FromString,
                     response_serializer=batchwell_dot_v1_dot_batchwell__pb2.ReadNamesResponse.SerializeToString,
+            ),
+            'GetPartDigests': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPartDigests,
+                    request_deserializer=batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsRequest.FromString,
+                    response_serializer=batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsResponse.SerializeToString,
             ),
             'PutArray': grpc.stream_unary_rpc_method_handler(
                     servicer.PutArray,
@@ -385,6 +402,33 @@ class BatchwellService(object):
             '/batchwell.v1.BatchwellService/ReadNames',
             batchwell_dot_v1_dot_batchwell__pb2.ReadNamesRequest.SerializeToString,
             batchwell_dot_v1_dot_batchwell__pb2.ReadNamesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPartDigests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchwell.v1.BatchwellService/GetPartDigests',
+            batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsRequest.SerializeToString,
+            batchwell_dot_v1_dot_batchwell__pb2.GetPartDigestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

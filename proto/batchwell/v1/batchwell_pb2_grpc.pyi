@@ -79,6 +79,12 @@ class BatchwellServiceStub:
     ]
     """Streams the names of all samples."""
 
+    GetPartDigests: grpc.UnaryUnaryMultiCallable[
+        batchwell.v1.batchwell_pb2.GetPartDigestsRequest,
+        batchwell.v1.batchwell_pb2.GetPartDigestsResponse,
+    ]
+    """Gives what a part adds to the fingerprints of its whole dataset."""
+
     PutArray: grpc.StreamUnaryMultiCallable[
         batchwell.v1.batchwell_pb2.PutArrayRequest,
         batchwell.v1.batchwell_pb2.PutArrayResponse,
@@ -133,6 +139,12 @@ class BatchwellServiceAsyncStub:
         batchwell.v1.batchwell_pb2.ReadNamesResponse,
     ]
     """Streams the names of all samples."""
+
+    GetPartDigests: grpc.aio.UnaryUnaryMultiCallable[
+        batchwell.v1.batchwell_pb2.GetPartDigestsRequest,
+        batchwell.v1.batchwell_pb2.GetPartDigestsResponse,
+    ]
+    """Gives what a part adds to the fingerprints of its whole dataset."""
 
     PutArray: grpc.aio.StreamUnaryMultiCallable[
         batchwell.v1.batchwell_pb2.PutArrayRequest,
@@ -202,6 +214,14 @@ class BatchwellServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchwell.v1.batchwell_pb2.ReadNamesResponse], collections.abc.AsyncIterator[batchwell.v1.batchwell_pb2.ReadNamesResponse]]:
         """Streams the names of all samples."""
+
+    @abc.abstractmethod
+    def GetPartDigests(
+        self,
+        request: batchwell.v1.batchwell_pb2.GetPartDigestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchwell.v1.batchwell_pb2.GetPartDigestsResponse, collections.abc.Awaitable[batchwell.v1.batchwell_pb2.GetPartDigestsResponse]]:
+        """Gives what a part adds to the fingerprints of its whole dataset."""
 
     @abc.abstractmethod
     def PutArray(

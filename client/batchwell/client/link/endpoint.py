@@ -84,7 +84,11 @@ class Endpoint:
     tls: Tls | None = None
 
     def list_datasets(self, seconds: float = _QUICK_CALL_SECONDS) -> pb.ListDatasetsResponse:
-        return self._unary(lambda stub: stub.ListDatasets, pb.ListDatasetsRequest(), seconds)
+        return self._unary(lambda stub: stub.ListDatasets, pb.ListDatasetsRequest(joins_parts=True), seconds)
+
+    def part_digests(self, dataset: pb.DatasetRef) -> dict[str, bytes]:
+        request = pb.GetPartDigestsRequest(dataset=dataset)
+        return dict(self._unary(lambda stub: stub.GetPartDigests, request, _STREAM_SECONDS).digests)
 
     def status(self) -> pb.GetStatusResponse:
         return self._unary(lambda stub: stub.GetStatus, pb.GetStatusRequest())

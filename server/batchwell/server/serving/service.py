@@ -92,6 +92,9 @@ class Service:
             for start in range(0, len(data), FRAME_BYTES):
                 await send(pb.ReadNamesResponse(data=data[start : start + FRAME_BYTES]).SerializeToString())
 
+    async def GetPartDigests(self, request: pb.GetPartDigestsRequest) -> pb.GetPartDigestsResponse:
+        raise invalid(f"{self.catalog.find(request.dataset).info.name!r} is a whole dataset, and not a part.")
+
     async def PutArray(self, requests: AsyncIterator[pb.PutArrayRequest]) -> pb.PutArrayResponse:
         await self.arrays.put(requests)
         return pb.PutArrayResponse()

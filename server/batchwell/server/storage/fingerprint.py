@@ -1,32 +1,21 @@
-"""Finding a segment's fingerprints and its fields' bounds, as far as possible while it is written.
+"""Finding a segment's fingerprints and its fields' bounds, as far as possible while it is written."""
 
-Fingerprints are kept in users' checkpoints, so how they are made never changes. docs/storage.md defines it.
-"""
-
-import json
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
-import xxhash
 
 from batchwell.protocol.dtypes import DType
-from batchwell.protocol.schema import AnySpec, Kind, Schema, VaryingSpec
+from batchwell.protocol.fingerprint import PIECE_BYTES, Fingerprints, digest_of, fingerprints_of
+from batchwell.protocol.schema import AnySpec, Kind, Schema
 from batchwell.protocol.segments import Bytes
 from batchwell.server.parallel import in_parallel
 from batchwell.server.storage.writer import Readable, cut
 
-_PIECE_BYTES = 1 << 20  # part of the fingerprint's definition
 _LOWEST, _HIGHEST = -(2**63), 2**64 - 1
 
 Bounds = tuple[int, int]
-
-
-class Fingerprints(NamedTuple):
-    fixed: str  # or, where there are no fixed fields, the same as `varying`
-    varying: str  # empty where there are no varying fields
 
 
 class Fingerprinter:
@@ -46,7 +35,7 @@ class Fingerprinter:
             if piece.stop > offset + len(data):
                 return
             values = data[piece.start - offset : piece.stop - offset]
-            self._digests[piece.start] = xxhash.xxh3_128_digest(values.data)
+            self._digests[piece.start] = digest_of(values)
             if field := self._bounded.get(name):
                 low, high = _widen(self.bounds[field.name], values, field.dtype)
                 with self._lock:
@@ -64,39 +53,16 @@ class Fingerprinter:
             advance(piece.stop - piece.start)
 
         in_parallel(read, [(name, piece) for name, piece in pieces if piece.start not in self._digests])
-        varying = self._hash(self._schema.varying)
-        return Fingerprints(self._hash(self._schema.fields) or varying, varying)
-
-    def _hash(self, fields: Sequence[AnySpec]) -> str:
-        if not fields:
-            return ""
-        # By name, since formats list the same arrays in different orders.
-        fields = sorted(fields, key=lambda field: field.name)
-        columns = [each for field in fields for each in (field.columns if isinstance(field, VaryingSpec) else [field])]
-        digests = b"".join(self._digests[piece.start] for column in columns for piece in self._pieces(column.name))
-        return xxhash.xxh3_128_hexdigest(_canonical(self._schema.rows, fields) + digests)
+        digests = {
+            name: b"".join(self._digests[piece.start] for piece in self._pieces(name)) for name in self._schema.columns
+        }
+        return fingerprints_of(self._schema, digests)
 
     def _pieces(self, name: str, offset: int = 0) -> Iterator[slice]:
         """Those of a column that start at or after `offset`."""
         column = self._schema.spans[name]
-        start = max(offset + (column.start - offset) % _PIECE_BYTES, column.start)
-        return cut(slice(start, column.stop), _PIECE_BYTES)
-
-
-def _canonical(rows: int, fields: Sequence[AnySpec]) -> bytes:
-    return json.dumps([int(rows), list(map(_entry, fields))], separators=(",", ":")).encode()
-
-
-def _entry(field: AnySpec) -> list[object]:
-    shape = [size and int(size) for size in field.shape]
-    entry: list[object] = [field.name, field.dtype.name, shape, _hashed_classes(field), bool(field.is_image)]
-    if isinstance(field, VaryingSpec):
-        entry += [int(field.kind), int(field.value_count), int(field.sample_rate or 0), field.image_mode]
-    return entry
-
-
-def _hashed_classes(field: AnySpec) -> tuple[str, ...]:
-    return () if field.classes_are_metadata else field.classes or ()
+        start = max(offset + (column.start - offset) % PIECE_BYTES, column.start)
+        return cut(slice(start, column.stop), PIECE_BYTES)
 
 
 def _has_bounds(dtype: DType) -> bool:

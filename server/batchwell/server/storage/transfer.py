@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from batchwell.protocol.description import Description
 from batchwell.protocol.errors import BatchwellError
+from batchwell.protocol.fingerprint import Fingerprints
 from batchwell.protocol.schema import Schema
 from batchwell.server.parallel import in_parallel
 from batchwell.server.planning.plan import Plan
 from batchwell.server.storage.disk import Damaged, FileWriter, SegmentFile
 from batchwell.server.storage.entry import Record
-from batchwell.server.storage.fingerprint import Fingerprinter, Fingerprints
+from batchwell.server.storage.fingerprint import Fingerprinter
 from batchwell.server.storage.loading import load
 from batchwell.server.storage.sink import SegmentSink
 from batchwell.server.storage.writer import Readable, Region, SegmentWriter, cut
