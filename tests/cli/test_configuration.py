@@ -259,8 +259,11 @@ def test_a_mistake_in_a_variable_names_it(batchwell, project, name, value):
 
 def test_the_manual_lists_every_option():
     manual = (ROOT / MANUAL).read_text()
-    for option in (*options.SERVING, *options.ACCESS, *options.READING):
+    for option in (*options.SERVING, *options.ACCESS):
         assert re.search(rf"`--{option.key}\b.*`{option.variable}` \| `{option.key}`", manual), option.name
+    reading = (ROOT / "docs/data-sources.md").read_text()
+    for option in options.READING:
+        assert re.search(rf"^\| [^|]*`--{option.key}[ `]", reading, re.M), option.name
 
 
 def test_the_manuals_file_is_accepted(project):

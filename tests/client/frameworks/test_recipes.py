@@ -8,6 +8,7 @@ from batchwell.server import serve
 from tests.client.frameworks import situations
 from tests.client.frameworks.frameworks import recipes
 from tests.client.model import first_epochs
+from tests.markdown import Reader
 
 pytestmark = [pytest.mark.filterwarnings("error:::batchwell"), pytest.mark.usefixtures("here")]
 
@@ -109,23 +110,24 @@ def test_mean_and_deviation(pictures):
 
 def test_augmentation(pictures):
     photos = connect(pictures, "photos")
-    images, labels = next(iter(recipes(data=photos).run("Augmentation", 0).loader))
+    page = Reader("docs/augmentation.md", data=photos)
+    images, labels = next(iter(page.run("Augmentation").loader))
     assert (images.shape, images.dtype, labels.shape) == ((256, 3, 16, 16), torch.float32, (256,))
     is_black = torch.isclose(images[:, 2], torch.tensor(-0.45 / 0.26))
     assert 0.2 < is_black.float().mean() < 0.3  # a shift of 20/9 pixels on average, on each axis
 
-    batch = next(iter(recipes(data=connect(pictures, "pan")).run("Augmentation", 1).loader))
+    batch = next(iter(page.run("Several images, and masks", data=connect(pictures, "pan")).loader))
     assert batch.ms.shape == (32, 8, 8, 8)
     assert torch.equal(batch.gt, batch.ms.repeat_interleave(4, -1).repeat_interleave(4, -2))
     assert torch.equal(batch.pan, batch.gt[:, :1])
 
-    images, masks = next(iter(recipes(data=photos).run("Augmentation", 2).loader))
+    images, masks = next(iter(page.run("In a function of your own", 0, data=photos).loader))
     is_padding, is_cut = masks == 255, (images == 0).all(1)
     assert is_padding.any()
     assert is_cut.flatten(1).any(1).all()
     assert ((images[:, 0] == masks) | is_padding | is_cut).all()
 
-    first, again = (next(iter(recipes(data=photos).run("Augmentation", 3).loader)) for _ in range(2))
+    first, again = (next(iter(page.run("In a function of your own", 1).loader)) for _ in range(2))
     assert torch.equal(first, again)
     assert not torch.equal(first, first.round())
 
