@@ -61,6 +61,7 @@ def add(*, address: Address = None, **flags: Any) -> None:
             notes=(),
             warnings=warnings,
             places=[placement.label for placement in description.placements],
+            part=report.part_of(description),
         )
     print(ending)
 

@@ -11,7 +11,7 @@ from batchwell.cli import config_file, options
 from batchwell.cli.config_file import ConfigFile
 from batchwell.cli.options import Values
 from batchwell.protocol.errors import InputError, unknown_name
-from batchwell.server.settings import Settings
+from batchwell.server.settings import PartNumber, Settings
 
 if TYPE_CHECKING:
     from batchwell.server.planning import ReadOptions
@@ -37,8 +37,19 @@ class Configuration:
         return self.file.values | self.variables | self.flags
 
     def settings(self) -> Settings:
-        values: Values = self.values | {"token": self._token()}
+        values: Values = self.values | {"token": self._token(), "part": self.part()}
         return Settings(**{each.name: values[each.name] for each in fields(Settings) if each.name in values})
+
+    def part(self) -> PartNumber | None:
+        for values, origin in (
+            (self.flags, "--part: "),
+            (self.variables, f"{options.PART.variable}: "),
+            (self.file.values, f"{self.file.path}: part: "),
+        ):
+            if "part" in values:
+                with _blamed_on(origin, instead_of="--part: "):
+                    return PartNumber.parse(values["part"])
+        return None
 
     def specs(self) -> list["DatasetSpec"]:
         from batchwell.server.planning import specs_from_sources

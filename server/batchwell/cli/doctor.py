@@ -43,6 +43,7 @@ def doctor(
 
 def _check_server(endpoint: "Endpoint") -> bool:
     """Print what works, and return whether every dataset can be read somehow."""
+    from batchwell.cli import report
     from batchwell.client.link.answers import Answer
     from batchwell.client.link.channels import Interrupted
     from batchwell.client.link.endpoint import Loading
@@ -68,7 +69,10 @@ def _check_server(endpoint: "Endpoint") -> bool:
     is_readable = True
     for description in descriptions:
         print()
-        _print_line(f"{description.name}, in {' and '.join(each.label for each in description.placements)}")
+        name = f"{description.name}, {description.part}" if description.part else description.name
+        _print_line(f"{name}, in {' and '.join(each.label for each in description.placements)}")
+        if part := report.part_of(description):
+            _print_line(f"  It has {report.format_part(part)}")
         findings = [
             *_try_cuda_ipc(answer, description),
             _try_shared_memory(answer, description),

@@ -51,10 +51,12 @@ SOURCES = Option(
 )
 CONFIG = Option("config", Kind.PATH, "FILE.toml", "Take sources and options from this file.")
 LOG_FORMAT = Option("log_format", Kind.TEXT, "plain|json", "Of the log on standard error.")
+PART = Option("part", Kind.TEXT, "I/N", "Hold only the I-th of N consecutive parts of each dataset, counted from 0.")
 
 SERVING = (
     Option("listen", Kind.TEXT, "HOST:PORT", "127.0.0.1:50051 by default. Port 0 picks a free one."),
     Option("device", Kind.TEXT, "DEVICE", "Where the data lies: auto (default), cpu, disk, cuda:0,cuda:1..."),
+    PART,
     Option("cache_dir", Kind.PATH, "FOLDER", "Keep decoded datasets here, for quick restarts."),
     Option("socket_dir", Kind.PATH, "FOLDER", "For the socket through which local trainers map the data."),
     Option("metrics", Kind.TEXT, "HOST:PORT", "Serve Prometheus metrics here."),

@@ -2,18 +2,36 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 
 from batchwell.cli.advice import advice_on, families
+from batchwell.protocol.description import Description
 from batchwell.protocol.errors import format_bytes
+from batchwell.protocol.parts import rows_of_part
 from batchwell.protocol.schema import AnySpec, Kind, Schema, VaryingSpec
+from batchwell.server.settings import PartNumber
 from batchwell.server.terminal import printable
 
 _MOST_LISTED = 10  # of class names, of left-out arrays, and of numbered columns that are all alike
 _LONGEST_CLASS_NAME = 40
+
+
+class Part(NamedTuple):
+    number: PartNumber
+    total_rows: int
+
+    @property
+    def rows(self) -> range:
+        return rows_of_part(self.number.index, self.number.count, self.total_rows)
+
+
+def part_of(description: Description) -> Part | None:
+    part = description.part
+    return Part(PartNumber(part.index, part.count), part.total_rows) if part else None
 
 
 def print_dataset(
@@ -25,12 +43,14 @@ def print_dataset(
     notes: Sequence[str],
     warnings: Sequence[str],
     places: Sequence[str] = (),
+    part: Part | None = None,
 ) -> None:
-    console.print(printable(headline(name, schema, places)), style="bold", soft_wrap=True)
+    console.print(printable(headline(name, schema, places, part)), style="bold", soft_wrap=True)
     with console.capture() as table:
         console.print(Padding(_field_table(schema), (0, 0, 0, 2), expand=False))
     print(re.sub(r" +$", "", table.get(), flags=re.MULTILINE), end="", file=console.file)
     remarks = [
+        *([("part", format_part(part), "none")] if part else []),
         *(("lengths", text, "none") for text in _lengths(schema.varying)),
         *(("left out", text, "dim") for text in _left_out(left_out)),
         *(("note", text, "dim") for text in (*notes, *advice_on(schema))),
@@ -48,8 +68,11 @@ def print_warnings(console: Console, warnings: Sequence[str]) -> None:
         console.print(f"warning: {printable(text)}", style="yellow", soft_wrap=True)
 
 
-def as_json(schema: Schema, *, left_out: Mapping[str, str], notes: Sequence[str]) -> dict[str, object]:
+def as_json(
+    schema: Schema, *, left_out: Mapping[str, str], notes: Sequence[str], part: Part | None = None
+) -> dict[str, object]:
     return {
+        **({"part": _part_facts(part)} if part else {}),
         "rows": schema.rows,
         "bytes": _size(schema),
         "fields": [
@@ -70,6 +93,15 @@ def as_json(schema: Schema, *, left_out: Mapping[str, str], notes: Sequence[str]
     }
 
 
+def _part_facts(part: Part) -> dict[str, int]:
+    return {**vars(part.number), "first_row": part.rows.start, "total_rows": part.total_rows}
+
+
+def format_part(part: Part) -> str:
+    rows = f"rows {part.rows[0]:,} to {part.rows[-1]:,} of {part.total_rows:,}"
+    return f"{rows}. A trainer connects to the servers of all parts at once."
+
+
 def _varying_facts(field: VaryingSpec) -> dict[str, object]:
     return {
         "kind": field.kind.name.lower(),
@@ -83,7 +115,8 @@ def format_lengths(spreads: Iterable[Mapping[str, int]]) -> str:
     return " by ".join(f"{each['least']:,} to {each['most']:,} (median {each['median']:,})" for each in spreads)
 
 
-def headline(name: str, schema: Schema, places: Sequence[str] = ()) -> str:
+def headline(name: str, schema: Schema, places: Sequence[str] = (), part: Part | None = None) -> str:
+    name += f", part {part.number}" if part else ""
     where = "".join(f", {'in' if 'memory' in place else 'on'} {place}" for place in places)
     return f"{name}: {schema.rows:,} row{'s' * (schema.rows != 1)}, {format_bytes(_size(schema))}{where}"
 

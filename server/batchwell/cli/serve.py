@@ -1,5 +1,6 @@
 """`batchwell serve`."""
 
+import gc
 import os
 import signal
 import sys
@@ -45,6 +46,7 @@ def serve(
 
         let_go = fork_server(controlling.own_folder())
     specs = configuration.specs() if values.get("sources") or not detach else []
+    specs = [spec.for_part(settings.part) for spec in specs]
     datasets: list[Stored] = []
 
     def load() -> list["Stored"]:
@@ -54,6 +56,8 @@ def serve(
         device, cache_dir = values.get("device", "auto"), values.get("cache_dir")
         with show_progress() as progress:
             datasets.extend(store(specs, device=device, cache_dir=cache_dir, progress=progress))
+        specs.clear()  # they remember every file of the source
+        gc.collect()  # plans have cycles
         return datasets
 
     def on_ready(host: "Host") -> None:
@@ -82,6 +86,7 @@ def _print(datasets: Sequence["Stored"]) -> None:
             notes=stored.notes,
             warnings=stored.warnings,
             places=[placement.label for placement in description.placements],
+            part=report.part_of(description),
         )
     report.print_warnings(console, _class_warnings(datasets))
 
@@ -92,9 +97,10 @@ def _log(datasets: Sequence["Stored"]) -> None:
     for stored in datasets:
         description = stored.description
         name, places = description.name, [placement.label for placement in description.placements]
-        facts = report.as_json(description.schema, left_out=description.left_out, notes=stored.notes)
+        part = report.part_of(description)
+        facts = report.as_json(description.schema, left_out=description.left_out, notes=stored.notes, part=part)
         facts |= {"dataset": name, "placements": places}
-        logs.log.info("%s", report.headline(name, description.schema, places), extra=facts)
+        logs.log.info("%s", report.headline(name, description.schema, places, part), extra=facts)
         for warning in stored.warnings:
             logs.log.warning("%s", warning, extra={"dataset": name})
     for warning in _class_warnings(datasets):

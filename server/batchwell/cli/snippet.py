@@ -33,8 +33,12 @@ class _Leaf(NamedTuple):
     is_list: bool = False
 
 
-def trainer_snippet(name: str, schema: Schema, address: str | None = None) -> str:
-    if address:
+def trainer_snippet(name: str, schema: Schema, address: str | None = None, parts: int = 1) -> str:
+    if parts > 1:
+        connection = (
+            f"data = bw.connect(name={_literal(name)})  # $BATCHWELL_ADDRESS lists all {parts:,} parts' servers"
+        )
+    elif address:
         connection = f"data = bw.connect({_literal(address)}, {_literal(name)})"
     else:
         connection = f"data = bw.connect(name={_literal(name)})  # at $BATCHWELL_ADDRESS, or localhost:50051"

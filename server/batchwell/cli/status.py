@@ -87,7 +87,7 @@ def _fetch_status(endpoint: "Endpoint") -> Status:
             "fingerprint": each.fingerprint,
             "varying_fingerprint": each.varying_fingerprint,
             "placements": [placement.label for placement in each.placements],
-            **report.as_json(each.schema, left_out=each.left_out, notes=()),
+            **report.as_json(each.schema, left_out=each.left_out, notes=(), part=report.part_of(each)),
         }
         for each in descriptions
     ]
@@ -166,7 +166,7 @@ def _render(status: Status) -> Iterator["RenderableType"]:
     if "pid" in status:
         yield Text(printable(f"process {status['pid']}" + (f", logging to {status['log']}" if status["log"] else "")))
     datasets = [
-        (d["name"], f"{d['rows']:,}", format_bytes(d["bytes"]), " and ".join(d["placements"]), d["fingerprint"])
+        (*_name_and_rows(d), format_bytes(d["bytes"]), " and ".join(d["placements"]), d["fingerprint"])
         for d in status["datasets"]
     ]
     varying = [
@@ -198,6 +198,13 @@ def _render(status: Status) -> Iterator["RenderableType"]:
     elif datasets:
         yield Text("\n  No trainer has taken a batch in the last minute.", style="dim")
     yield ""
+
+
+def _name_and_rows(dataset: Status) -> tuple[str, str]:
+    name, rows = dataset["name"], f"{dataset['rows']:,}"
+    if part := dataset.get("part"):
+        return f"{name}, part {part['index']}/{part['count']}", f"{rows} of {part['total_rows']:,}"
+    return name, rows
 
 
 def _when_dropped(dataset: Status) -> str:

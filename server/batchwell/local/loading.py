@@ -82,6 +82,8 @@ def load(
 
 
 def _refuse_loader_arguments(reading: dict[str, Any]) -> None:
+    if "part" in reading:
+        raise InputError("`load` takes no part, since it gives a whole dataset. To hold a part: serve(..., part=...).")
     if "num_workers" in reading:
         raise InputError("`load` takes no num_workers. The processes that read the dataset once are workers=.")
     for name in ("batch_size", "shuffle", "drop_last", "transform"):

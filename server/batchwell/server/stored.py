@@ -1,6 +1,7 @@
 """Where storage meets serving: a loaded dataset, as descriptors that any process can map."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ class Stored:
     warnings: tuple[str, ...] = ()
     names: Names = field(default_factory=Names)
     provenance: dict[str, Any] | None = None  # a Provenance as JSON, if its sources were tracked
+    part_digests: Mapping[str, bytes] = field(default_factory=dict)  # of a part, as GetPartDigests gives them
 
     def close(self) -> None:
         for descriptor in self.descriptors:

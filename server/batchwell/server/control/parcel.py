@@ -25,6 +25,7 @@ class Label(NamedTuple):
     visible_gpus: str | None  # the reader's CUDA_VISIBLE_DEVICES, to which the placements' labels refer
     info: str  # its DatasetInfo, in base 64
     warnings: list[str]
+    part_digests: dict[str, str]  # in hexadecimal
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Parcel:
             os.environ.get("CUDA_VISIBLE_DEVICES"),
             base64.b64encode(info).decode(),
             list(stored.warnings),
+            {column: digests.hex() for column, digests in stored.part_digests.items()},
         )
         names, provenance = map(Descriptor.holding, (stored.names.data, json.dumps(stored.provenance).encode()))
         return cls(label, names, provenance, [Descriptor(os.dup(each)) for each in stored.descriptors])
@@ -70,4 +72,6 @@ class Parcel:
         description, names = Description.from_proto(self.info()), Names(self.names.read())
         if len(description.placements) != len(self.segments):
             raise ValueError(f"{len(self.segments)} descriptors came for {len(description.placements)} placements")
-        return Stored(description, tuple(os.dup(each.number) for each in self.segments), names=names)
+        digests = {column: bytes.fromhex(text) for column, text in self.label.part_digests.items()}
+        descriptors = tuple(os.dup(each.number) for each in self.segments)
+        return Stored(description, descriptors, names=names, part_digests=digests)

@@ -16,10 +16,15 @@ from batchwell.server.formats.tiles import Region, copy, shape_of
 from batchwell.server.parallel import in_parallel
 
 BlockFunction = Callable[[Region, NDArray[Any]], None]
+RowFilter = Callable[[int, int], bool]  # whether any row is wanted from the first number up to the second
+
+
+def every_row(start: int, stop: int) -> bool:
+    return True
 
 
 class OutputBuffer(ABC):
-    """Where one array's values go. Write every element once, in any order, from any thread.
+    """Where one array's values go. Write every element that it `wants` once, in any order, from any thread.
 
     A region has explicit bounds for every axis. Keep it to about `BLOCK_BYTES`, as `tiles` does. Every method raises
     if the load has been cancelled: let that pass.
@@ -30,6 +35,22 @@ class OutputBuffer(ABC):
     @abstractmethod
     def block(self, region: Region) -> AbstractContextManager[NDArray[Any]]:
         """An array to fill with this region, stored when the `with` ends. It may have any strides."""
+
+    def wants(self, region: Region) -> bool:
+        """False if these values would only be dropped, as a server drops those outside its part.
+
+        A reader may skip such a region, and need not. It may leave out the trailing axes.
+        """
+        return True
+
+    def wanted(self, regions: Iterable[Region]) -> Iterator[Region]:
+        return filter(self.wants, regions)
+
+    def row_filter(self, offsets: NDArray[np.int64] | None = None) -> RowFilter:
+        """`wants` for spans of the first axis, or of the samples that start at `offsets` on it."""
+        if offsets is None:
+            return lambda start, stop: self.wants((slice(start, stop),))
+        return lambda start, stop: self.wants((slice(int(offsets[start]), int(offsets[stop])),))
 
     @contextmanager
     def contiguous_block(self, region: Region, dtype: np.dtype[Any]) -> Iterator[NDArray[Any]]:
@@ -43,13 +64,13 @@ class OutputBuffer(ABC):
                 copy(block, values)
 
     def fill(self, read_into: BlockFunction, regions: Iterable[Region], dtype: np.dtype[Any]) -> None:
-        """Call `read_into` with each region and its contiguous block, on every core."""
+        """Call `read_into` with each wanted region and its contiguous block, on every core."""
 
         def fill_region(region: Region) -> None:
             with self.contiguous_block(region, dtype) as block:
                 read_into(region, block)
 
-        in_parallel(fill_region, regions)
+        in_parallel(fill_region, self.wanted(regions))
 
     def put(self, region: Region, values: NDArray[Any]) -> None:
         """Store values that are in memory already."""
@@ -69,11 +90,21 @@ class TransposedBuffer(OutputBuffer):
         with self._buffer.block(region[::-1]) as block:
             yield block.T
 
+    def wants(self, region: Region) -> bool:
+        return len(region) < len(self.order) or self._buffer.wants(region[::-1])
+
 
 class ScanBuffer(OutputBuffer):
     """Stores nothing, and passes each filled block to `visit`."""
 
-    def __init__(self, visit: BlockFunction, dtype: np.dtype[Any], order: Iterable[int]) -> None:
+    def __init__(
+        self,
+        visit: BlockFunction,
+        dtype: np.dtype[Any],
+        order: Iterable[int],
+        wants: Callable[[Region], bool] = lambda _: True,
+    ) -> None:
+        self._wants = wants
         self._visit = visit
         self._dtype = dtype
         self.order = tuple(order)
@@ -83,6 +114,9 @@ class ScanBuffer(OutputBuffer):
         values = np.empty(shape_of(region), self._dtype)
         yield values
         self._visit(region, values)
+
+    def wants(self, region: Region) -> bool:
+        return self._wants(region)
 
 
 class ArrayBuffer(OutputBuffer):

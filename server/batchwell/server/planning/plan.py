@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from batchwell.protocol.schema import Schema
 from batchwell.server.formats.interface import Contents
 from batchwell.server.planning.columns import Diagnostics, Shard
 from batchwell.server.planning.fields import Field
+from batchwell.server.settings import PartNumber
 from batchwell.server.sources.options import ReadOptions
 
 _MOST_MESSAGES_FROM_FILES = 20
@@ -65,6 +66,14 @@ class DatasetSpec:
     list_files: Callable[[], tuple[str, ...]] = tuple  # what the sources name now, globs and folders expanded
     # Fetches its URLs with a progress callback. `plan` and `list_files` would do so without one.
     download: Callable[[Callable[[str, int, int], None] | None], None] = lambda _: None
+    part: PartNumber | None = None  # which rows of the plan are stored
+
+    def for_part(self, part: PartNumber | None) -> "DatasetSpec":
+        """A cache keeps one entry for each origin, so parts can share a folder, and 1/4 takes the place of 1/3."""
+        if part is None:
+            return self
+        origin = self.origin and f"{self.origin} part {part.index}"
+        return replace(self, origin=origin, options=f"{self.options} part {part}", part=part)
 
 
 def reader_diagnostics(shards: Sequence[Shard]) -> Diagnostics:

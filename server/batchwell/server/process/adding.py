@@ -13,6 +13,7 @@ from batchwell.server.control.parcel import Parcel
 from batchwell.server.planning.plan import DatasetSpec
 from batchwell.server.process.gpu_helper import GpuHelper
 from batchwell.server.process.progress import show_progress
+from batchwell.server.settings import PartNumber
 from batchwell.server.storage import store
 from batchwell.server.storage.transfer import Progress
 from batchwell.server.stored import Stored
@@ -87,7 +88,10 @@ def read_for(
 def add_by_name(
     control: Control, specs: Sequence[DatasetSpec], reporter: Reporter, device: str, cache_dir: Path | None
 ) -> list[Stored]:
-    """Give datasets to a server that keeps them until they are removed. The results' descriptors are closed."""
+    """Give datasets to a server that keeps them until they are removed. The results' descriptors are closed.
+
+    A server that holds a part gets the same part of these.
+    """
     status = control.ask("status")
     if status["loading"]:
         raise InputError(f"{control.server} is still loading its datasets. Try again once it is ready.")
@@ -99,6 +103,8 @@ def add_by_name(
             )
     if (other := control.ask("claim", key=specs[0].name, name=specs[0].name).get("reader")) is not None:
         raise InputError(f"Process {other} is already adding {specs[0].name!r} to {control.server}.")
+    if status["part"]:
+        specs = [spec.for_part(PartNumber.parse(status["part"])) for spec in specs]
     with read_for(control, specs, reporter, device, cache_dir) as stored:
         for each in stored:
             control.add(Parcel.of(each))

@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from batchwell.protocol.errors import BatchwellError
+from batchwell.protocol.errors import BatchwellError, InputError
 from batchwell.server.process import abandoned
 from batchwell.server.process.child import ServerProcess
-from batchwell.server.settings import Settings
+from batchwell.server.settings import PartNumber, Settings
 from batchwell.server.terminal import printable
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def serve(
     tls_key: PathText | None = None,
     tls_client_ca: PathText | None = None,
     metrics: str | None = None,
+    part: str | None = None,
     workers: int | None = None,
     frozen: bool = False,
     **reading: Any,
@@ -69,6 +70,8 @@ def serve(
         tls_key: Its private key, as a PEM file.
         tls_client_ca: Admit only trainers with a certificate from the authority in this PEM file.
         metrics: HOST:PORT on which to serve Prometheus metrics.
+        part: "I/N", to hold only the I-th of N consecutive parts of each dataset, counted from 0. Every server is given
+            the same whole datasets, and a trainer gives `connect` the addresses of all.
         workers: How many processes read a map-style dataset. By default one for each core.
         frozen: Accept one draw of a map-style dataset whose samples are random.
         **reading: The reading options of `batchwell serve`, with `_` for `-`, such as `classes="y"`,
@@ -111,15 +114,17 @@ def serve(
         tls_key=_path(tls_key),
         tls_client_ca=_path(tls_client_ca),
         metrics=metrics,
+        part=None if part is None else PartNumber.parse(part),
     )
     with ExitStack() as on_failure, ExitStack() as descriptors:
         with show_progress() as progress, closing(GpuHelper()) as gpus:
-            specs = _specs(datasets, reading, workers, frozen, progress, str(device), _path(cache_dir))
+            specs = _specs(datasets, reading, workers, frozen, progress, str(device), _path(cache_dir), settings.part)
+            specs = [spec.for_part(settings.part) for spec in specs]
             process = on_failure.enter_context(closing(ServerProcess(settings)))
             stored = store(specs, device=str(device), cache_dir=_path(cache_dir), progress=progress, gpus=gpus)
             for each in stored:
                 descriptors.callback(each.close)
-        server = Server(process, process.publish(stored), str(device), _path(cache_dir))
+        server = Server(process, process.publish(stored), str(device), _path(cache_dir), settings.part)
         for each in stored:
             for warning in warnings_on(each.description, each.warnings):
                 warnings.warn(warning, stacklevel=2)
@@ -138,17 +143,23 @@ def _specs(
     progress: "Progress",
     device: str,
     cache_dir: Path | None,
+    part: PartNumber | None,
 ) -> "list[DatasetSpec]":
     from batchwell.server.mapstyle import specs_from_objects
     from batchwell.server.planning import ReadOptions
 
+    if part and frozen:
+        raise InputError(
+            "frozen=True cannot go with part=, since each server would make a draw of its own. "
+            "Take the random transforms out of the dataset, or save one draw to files and serve those."
+        )
     return specs_from_objects(
         datasets,
         ReadOptions.parse(**reading),
         workers=workers,
         frozen=frozen,
         progress=progress,
-        device=device,
+        device="auto" if part else device,  # the whole need not fit in memory
         cache_dir=cache_dir,
         is_reused=cache_dir is not None,
     )
@@ -185,7 +196,10 @@ class Server:
 
     address: str
 
-    def __init__(self, process: ServerProcess, address: str, device: str, cache_dir: Path | None) -> None:
+    def __init__(
+        self, process: ServerProcess, address: str, device: str, cache_dir: Path | None, part: PartNumber | None
+    ) -> None:
+        self._part = part
         self._device = device
         self._cache_dir = cache_dir
         self._process = process
@@ -212,6 +226,8 @@ class Server:
     ) -> None:
         """Load another dataset, and serve it. Trainers of the others go on undisturbed.
 
+        A server that was started with `part` holds the same part of this dataset.
+
         Args:
             name: A name that the server does not have yet.
             value: Whatever `serve` takes as a dataset.
@@ -229,7 +245,9 @@ class Server:
 
         device = str(device or self._device)
         with self._control() as control, reporting() as reporter:
-            specs = _specs({name: value}, reading, workers, frozen, reporter.progress, device, self._cache_dir)
+            specs = _specs(
+                {name: value}, reading, workers, frozen, reporter.progress, device, self._cache_dir, self._part
+            )
             (stored,) = add_by_name(control, specs, reporter, device, self._cache_dir)
         for warning in warnings_on(stored.description, stored.warnings):
             warnings.warn(warning, stacklevel=2)

@@ -12,6 +12,7 @@ from batchwell.protocol.segments import Segment
 from batchwell.protocol.segments.mapping import map_segment
 from batchwell.server.serving.cache_file import CacheFileSegment
 from batchwell.server.serving.refusal import Refusal, invalid
+from batchwell.server.settings import PartNumber
 from batchwell.server.stored import Stored
 from batchwell.v1 import batchwell_pb2 as pb
 
@@ -24,6 +25,7 @@ class Served:
         self.info = self.description.to_proto()
         self.descriptors = stored.descriptors
         self.names = stored.names
+        self.part_digests = stored.part_digests
         self.is_removed = False
         placement = self.description.placements[0]
         open_segment = CacheFileSegment if placement.location is Location.DISK else map_segment
@@ -56,7 +58,8 @@ class Served:
 class Catalog:
     """A user's own server finds datasets `by_content`, since its names are only labels that several may share."""
 
-    def __init__(self, *, by_content: bool = False) -> None:
+    def __init__(self, *, by_content: bool = False, part: PartNumber | None = None) -> None:
+        self.part = part  # which whoever adds a dataset cuts out of it
         self.loading = True
         self.is_by_content = by_content
         self.served: list[Served] = []  # oldest first, with the removed ones that are still held

@@ -166,6 +166,7 @@ class _Caller:
             "pid": os.getpid(),
             "log": log if os.path.isfile(log) else None,
             "loading": self._catalog.loading,
+            "part": self._catalog.part and str(self._catalog.part),
             "datasets": list(map(_describe, self._keeper.kept.values())),
             "reading": [
                 {"name": each.name, "pid": each.pid, "bytes_done": each.done, "bytes_total": each.total}

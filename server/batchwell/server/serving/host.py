@@ -84,7 +84,8 @@ async def hosting(settings: Settings, private: PrivateSockets | None = None) -> 
 
     async with contextlib.AsyncExitStack() as stack:
         gatherers = stack.enter_context(contextlib.closing(Gatherers()))
-        service = Service(Handover(settings.socket_dir), gatherers, Catalog(by_content=bool(private)))
+        catalog = Catalog(by_content=bool(private), part=settings.part)
+        service = Service(Handover(settings.socket_dir), gatherers, catalog)
         control = ControlService(service.catalog, service.keeper)
         await stack.enter_async_context(service.handover.listening())
 

@@ -61,11 +61,17 @@ def _metrics(service: Service) -> Iterator[Metric]:
             rates[key] = rates.get(key, 0) + trainer.progress.rows_per_second
     rows = {(name,): each.info.rows for name, each in datasets.items()}
     sizes = {(name, copy.label): copy.size for name, each in datasets.items() for copy in each.info.placements}
+    parts = {
+        (name, f"{part.index}/{part.count}"): part.total_rows
+        for name, each in datasets.items()
+        if (part := each.description.part)
+    }
     sent = {(name,): activity.sent_bytes[name] for name in datasets}
 
     yield _metric("ready", "1 once the datasets are loaded.", 0 if service.catalog.loading else 1)
     yield _metric("uptime_seconds", "Since the server started.", time.monotonic() - activity.started)
     yield _metric("dataset_rows", "Rows in each dataset.", rows, "dataset")
+    yield _metric("whole_dataset_rows", "Rows in all parts, where this server holds one.", parts, "dataset", "part")
     yield _metric("dataset_bytes", "The size of each copy.", sizes, "dataset", "placement")
     yield _metric("trainers", "Streams that took a batch lately.", trainers, "dataset", "transport")
     yield _metric("trainer_rows_per_second", "The sum of their rates.", rates, "dataset", "transport")

@@ -37,6 +37,12 @@ class Service:
     async def ListDatasets(self, request: pb.ListDatasetsRequest) -> pb.ListDatasetsResponse:
         require_spare_descriptors()  # this is every trainer's first call
         self.catalog.require_loaded()
+        for each in () if request.joins_parts else self.catalog.listed:
+            if part := each.description.part:
+                raise invalid(
+                    f"This server holds only {part} of {each.info.name!r}, and this client cannot join parts. Install "
+                    f"the server's release of batchwell here ({release()}), and give connect() all parts' addresses."
+                )
         datasets = [each.info for each in self.catalog.listed]
         return pb.ListDatasetsResponse(datasets=datasets, host_id=self._host_id, features=[calls.READ_SPANS])
 
@@ -93,7 +99,10 @@ class Service:
                 await send(pb.ReadNamesResponse(data=data[start : start + FRAME_BYTES]).SerializeToString())
 
     async def GetPartDigests(self, request: pb.GetPartDigestsRequest) -> pb.GetPartDigestsResponse:
-        raise invalid(f"{self.catalog.find(request.dataset).info.name!r} is a whole dataset, and not a part.")
+        dataset = self.catalog.find(request.dataset)
+        if not dataset.description.part:
+            raise invalid(f"{dataset.info.name!r} is a whole dataset, and not a part.")
+        return pb.GetPartDigestsResponse(digests=dataset.part_digests)
 
     async def PutArray(self, requests: AsyncIterator[pb.PutArrayRequest]) -> pb.PutArrayResponse:
         await self.arrays.put(requests)

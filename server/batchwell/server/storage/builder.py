@@ -11,6 +11,7 @@ from batchwell.protocol.errors import InputError, format_bytes
 from batchwell.protocol.memory import free_memory
 from batchwell.protocol.schema import Schema
 from batchwell.protocol.segments.cuda import CudaError
+from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import DatasetSpec, Plan
 from batchwell.server.storage.cache import CacheHit, CacheSlot
 from batchwell.server.storage.disk import Damaged, FileWriter, Unwritable, make_folder, writing_in
@@ -19,7 +20,7 @@ from batchwell.server.storage.host import HostWriter
 from batchwell.server.storage.placing import Place
 from batchwell.server.storage.provenance import Provenance, TrackedPlan, changed_while_loading
 from batchwell.server.storage.row_assembly import RowAssembler
-from batchwell.server.storage.transfer import Progress, ProgressMeter, decode, read_back, verify, write_out
+from batchwell.server.storage.transfer import Progress, ProgressMeter, decode, decode_part, read_back, verify, write_out
 from batchwell.server.storage.writer import Handle, SegmentWriter
 from batchwell.server.stored import Stored
 
@@ -48,7 +49,7 @@ class DatasetBuilder:
         self._hit: CacheHit | None = None
         if cache_dir:
             self.use_cache(cache_dir)
-        self.schema: Schema = self._hit.record.description.schema if self._hit else self._planned().schema
+        self.schema: Schema = self._hit.record.description.schema if self._hit else self._planned_schema()
         self._meter = ProgressMeter(spec.name, self.schema, progress)
 
     def use_cache(self, folder: Path) -> None:
@@ -103,17 +104,16 @@ class DatasetBuilder:
             return self._stored(place, hit.record, hit.provenance, writer.finish(), note=note)
 
     def _decode_and_cache(self, place: Place, slot: CacheSlot, descriptor: int) -> Stored:
-        plan = self._planned()
-        self._expect(plan.schema)
+        self._expect(self._planned_schema())
         again = f" The last entry {slot.why_rebuilt}." if slot.why_rebuilt else ""
         note = f"Written to the cache: {slot.path} ({format_bytes(self.schema.nbytes)}).{again}"
         with closing(FileWriter(descriptor, self.schema.nbytes, slot.path, slot.folder)) as file:
             if place.location is Location.DISK:
-                record = decode(plan, file, self._meter)
+                record = self._decode(file)
                 slot.commit(file, record, provenance := self._provenance())
                 return self._stored(place, record, provenance, file.finish(), note=note)
             with closing(self._memory_writer(place)) as writer:
-                record = decode(plan, writer, self._meter)
+                record = self._decode(writer)
                 provenance = self._provenance()
                 try:
                     write_out(self.schema, writer, file, self._meter)
@@ -123,12 +123,11 @@ class DatasetBuilder:
                 return self._stored(place, record, provenance, writer.finish(), note=note)
 
     def _decode_uncached(self, place: Place, warning: str | None = None) -> Stored:
-        plan = self._planned()
-        self._expect(plan.schema)
+        self._expect(self._planned_schema())
         with ExitStack() as stack:
             writer = self._unnamed_file(stack) if place.location is Location.DISK else self._memory_writer(place)
             stack.callback(writer.close)
-            record = decode(plan, writer, self._meter)
+            record = self._decode(writer)
             provenance = self._provenance() if self._is_tracked else None
             return self._stored(place, record, provenance, writer.finish(), warning=warning)
 
@@ -137,6 +136,14 @@ class DatasetBuilder:
             self._tracked = TrackedPlan(self.spec) if self._is_tracked else None
             self._plan = self._tracked.plan if self._tracked else self.spec.plan()
         return self._plan
+
+    def _planned_schema(self) -> Schema:
+        plan, part = self._planned(), self.spec.part
+        return Cut(plan, part).schema if part else plan.schema
+
+    def _decode(self, writer: SegmentWriter) -> Record:
+        plan, part = self._planned(), self.spec.part
+        return decode_part(Cut(plan, part), writer, self._meter) if part else decode(plan, writer, self._meter)
 
     def _provenance(self) -> Provenance:
         assert self._tracked is not None
@@ -178,4 +185,5 @@ class DatasetBuilder:
             warnings=tuple(filter(None, (*record.warnings, warning))),
             names=record.names,
             provenance=vars(provenance) if provenance else None,
+            part_digests=record.part_digests,
         )

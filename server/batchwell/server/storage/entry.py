@@ -9,7 +9,8 @@ import json
 import os
 import struct
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import xxhash
 from google.protobuf import json_format
@@ -20,7 +21,7 @@ from batchwell.protocol.names import Names
 from batchwell.server.storage.provenance import Provenance
 from batchwell.v1 import batchwell_pb2 as pb
 
-VERSION = 3
+VERSION = 4
 
 _MAGIC = b"BATCHWEL"
 _TRAILER = struct.Struct("<16sQI8s")  # the record's hash and length, VERSION, _MAGIC
@@ -37,6 +38,7 @@ class Record:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     names: Names
+    part_digests: Mapping[str, bytes] = field(default_factory=dict)
 
 
 def encode(record: Record, provenance: Provenance) -> bytes:
@@ -48,6 +50,7 @@ def encode(record: Record, provenance: Provenance) -> bytes:
         "notes": record.notes,
         "warnings": record.warnings,
         "names": base64.b64encode(zlib.compress(record.names.data, level=1)).decode(),
+        "part_digests": {column: digests.hex() for column, digests in record.part_digests.items()},
     }
     text = json.dumps(content).encode()
     return text + _TRAILER.pack(xxhash.xxh3_128_digest(text), len(text), VERSION, _MAGIC)
@@ -70,7 +73,8 @@ def decode(descriptor: int) -> tuple[Record, Provenance]:
         info = json_format.ParseDict(content["dataset"], pb.DatasetInfo())
         description = replace(Description.from_proto(info), left_out=dict(content["left_out"]))
         names = Names(zlib.decompress(base64.b64decode(content["names"])))
-        record = Record(description, tuple(content["notes"]), tuple(content["warnings"]), names)
+        digests = {column: bytes.fromhex(text) for column, text in dict(content["part_digests"]).items()}
+        record = Record(description, tuple(content["notes"]), tuple(content["warnings"]), names, digests)
         provenance = Provenance(**content["provenance"])
     except (ValueError, KeyError, TypeError, zlib.error, json_format.ParseError, ProtocolError):
         raise Unusable("was in another release's format") from None

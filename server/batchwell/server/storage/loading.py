@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.errors import InputError
-from batchwell.server.formats.buffers import OutputBuffer
+from batchwell.server.formats.buffers import OutputBuffer, RowFilter, every_row
 from batchwell.server.formats.tiles import Region, copy, shape_of
 from batchwell.server.formats.times import NAT
 from batchwell.server.parallel import in_parallel
@@ -27,24 +27,23 @@ from batchwell.server.storage.sink import Sink
 from batchwell.server.storage.varying import ScatteringSink, store_extents
 
 
-def load(plan: Plan, sink: Sink, only: str | None = None) -> Diagnostics:
-    """Write every element of all fields, or of the one named. Returns the plan's diagnostics and what loading found."""
+def load(plan: Plan, sink: Sink, only: str | None = None, wanted: Mapping[str, range] | None = None) -> Diagnostics:
+    """Write every element of all fields, or of the one named. Returns the plan's diagnostics and what loading found.
+
+    `wanted` has the rows of each column of values that must be written. Others are written where a reader gives them.
+    """
     fields = [field for field in plan.fields if only in (None, field.spec.name)]
     state = _LoadState()
     buffers: dict[Shard, dict[str, OutputBuffer]] = defaultdict(dict)
     held: list[ReorderBuffer] = []
     for field in fields:
+        rows = None if wanted is None else wanted[_column_name(field)]
         if field.extents:
-            for piece, output in _buffers_of_values(field, field.extents, sink, state):
-                buffers[piece.shard][piece.array.name] = output
-            continue
-        for index, column in enumerate(field.columns):
-            destination = sink
-            if column.order is not None:
-                destination = ReorderBuffer(field, index)
-                held.append(destination)
-            for piece in column.pieces:
-                buffers[piece.shard][piece.array.name] = _PieceBuffer(field, index, piece, destination, state)
+            outputs = _buffers_of_values(field, field.extents, sink, state, rows)
+        else:
+            outputs = _buffers_of_rows(field, sink, state, rows, held)
+        for piece, output in outputs:
+            buffers[piece.shard][piece.array.name] = output
     _read_shards(buffers, state)
     for buffer in held:
         for region, values in buffer.reordered():
@@ -88,31 +87,66 @@ def _read_shards(buffers: Mapping[Shard, Mapping[str, OutputBuffer]], state: _Lo
         raise state.errors[0]
 
 
-def _buffers_of_values(
-    field: Field, extents: Extents, sink: Sink, state: _LoadState
+def _buffers_of_rows(
+    field: Field, sink: Sink, state: _LoadState, wanted: range | None, held: list[ReorderBuffer]
 ) -> Iterator[tuple[Piece, OutputBuffer]]:
-    """Store a varying field's offsets, and give a buffer for each piece's values."""
+    """Give a buffer for each wanted piece of a fixed field. `held` gains the columns that wait to be put in order."""
+    for index, column in enumerate(field.columns):
+        destination, wants = sink, _within(wanted)
+        if column.order is not None:
+            destination = reordering = ReorderBuffer(field, index, wanted or range(len(column.order)))
+            wants = every_row if wanted is None else reordering.wants
+            held.append(reordering)
+        for piece in column.pieces:
+            if wants(piece.first_row, piece.first_row + piece.array.shape[piece.axis]):
+                yield piece, _PieceBuffer(field, index, piece, destination, state, wants)
+
+
+def _buffers_of_values(
+    field: Field, extents: Extents, sink: Sink, state: _LoadState, wanted: range | None
+) -> Iterator[tuple[Piece, OutputBuffer]]:
+    """Store a varying field's offsets, and give a buffer for each wanted piece's values."""
     spec, (column,) = extents.spec(field.spec), field.columns
     store_extents(spec, extents, sink)
+    wants = _within(wanted)
     if column.order is not None:
-        sink = ScatteringSink(sink, extents, column.order, spec.values.dtype.carrier)
+        values = range(spec.value_count) if wanted is None else wanted
+        sink = scattering = ScatteringSink(sink, extents, column.order, spec.values.dtype.carrier, values)
+        wants = every_row if wanted is None else scattering.wants
     for piece in column.pieces:
         offsets = extents.source_offsets[piece.first_row : piece.first_row + piece.array.shape[0] + 1]
-        yield piece, _ValuesBuffer(replace(field, spec=spec.values), piece, sink, state, offsets)
+        if wants(int(offsets[0]), int(offsets[-1])):
+            yield piece, _ValuesBuffer(replace(field, spec=spec.values), piece, sink, state, wants, offsets)
+
+
+def _within(wanted: range | None) -> RowFilter:
+    if wanted is None:
+        return every_row
+    return lambda start, stop: max(start, wanted.start) < min(stop, wanted.stop)
 
 
 class _PieceBuffer(OutputBuffer):
     """One shard's rows of a field, or of one column of a stack, with the axes and type that they have in the file."""
 
-    def __init__(self, field: Field, column_index: int, piece: Piece, sink: Sink, state: _LoadState) -> None:
+    def __init__(
+        self, field: Field, column_index: int, piece: Piece, sink: Sink, state: _LoadState, wants: RowFilter
+    ) -> None:
         self._field = field
         self._column_index = column_index
         self._piece = piece
         self._sink = sink
         self._state = state
+        self._wants = wants  # by the rows of all shards
         self._encode = field.coding.encoders.get(piece) if field.coding else None
         axes = range(len(piece.array.shape))
         self.order = tuple(axes) if piece.axis == FIRST else (axes[-1], *axes[:-1])
+
+    def wants(self, region: Region) -> bool:
+        piece = self._piece
+        if piece.axis != FIRST and len(region) < len(self.order):
+            return True
+        rows = region[piece.axis]
+        return self._wants(piece.first_row + rows.start, piece.first_row + rows.stop)
 
     @contextmanager
     def block(self, region: Region) -> Iterator[NDArray[Any]]:
@@ -176,10 +210,15 @@ class _PieceBuffer(OutputBuffer):
 class _ValuesBuffer(_PieceBuffer):
     """One shard's values of a varying field. `offsets` are those of its rows among the values of all shards."""
 
-    def __init__(self, field: Field, piece: Piece, sink: Sink, state: _LoadState, offsets: NDArray[np.int64]) -> None:
-        super().__init__(field, 0, piece, sink, state)
+    def __init__(
+        self, field: Field, piece: Piece, sink: Sink, state: _LoadState, wants: RowFilter, offsets: NDArray[np.int64]
+    ) -> None:
+        super().__init__(field, 0, piece, sink, state, wants)
         self._offsets = offsets
         self._start, self._stop = int(offsets[0]), int(offsets[-1])
+
+    def wants(self, region: Region) -> bool:
+        return self._wants(self._start + region[0].start, self._start + region[0].stop)
 
     @contextmanager
     def _stored(self, region: Region) -> Iterator[NDArray[Any]]:

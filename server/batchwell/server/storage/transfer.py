@@ -1,20 +1,25 @@
 """Moving a dataset's bytes: from its sources into a segment, and between a segment and a cache file."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from batchwell.protocol.description import Description
 from batchwell.protocol.errors import BatchwellError
 from batchwell.protocol.fingerprint import Fingerprints
+from batchwell.protocol.names import Names
 from batchwell.protocol.schema import Schema
 from batchwell.server.parallel import in_parallel
+from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import Plan
 from batchwell.server.storage.disk import Damaged, FileWriter, SegmentFile
 from batchwell.server.storage.entry import Record
 from batchwell.server.storage.fingerprint import Fingerprinter
 from batchwell.server.storage.loading import load
+from batchwell.server.storage.part_hashes import part_digests, part_info, tail_bytes
+from batchwell.server.storage.part_sink import PartSink
 from batchwell.server.storage.sink import SegmentSink
+from batchwell.server.storage.varying import store_extents
 from batchwell.server.storage.writer import Readable, Region, SegmentWriter, cut
 
 Progress = Callable[[str, int, int], None]
@@ -49,17 +54,45 @@ class ProgressMeter:
 def decode(plan: Plan, writer: SegmentWriter, meter: ProgressMeter) -> Record:
     fingerprinter = Fingerprinter(plan.schema)
     diagnostics = load(plan, SegmentSink(plan.schema, writer, fingerprinter, meter.advance))
-    if meter.done < meter.total:  # the rest would be served as zeros, or as a GPU's leftovers
+    _require_complete(plan, meter.done, meter.total)
+    description = _describe(plan, plan.schema, plan.names, fingerprinter, writer, meter)
+    return Record(description, tuple(diagnostics.notes), tuple(diagnostics.warnings), plan.names)
+
+
+def decode_part(cut: Cut, writer: SegmentWriter, meter: ProgressMeter) -> Record:
+    plan, schema, names = cut.plan, cut.schema, cut.names()
+    fingerprinter = Fingerprinter(schema)
+    segment = SegmentSink(schema, writer, fingerprinter, meter.advance)
+    for spec in schema.varying:
+        store_extents(spec, cut.extents(spec.name), segment)
+    sink = PartSink(cut, segment, tail_bytes(cut))
+    diagnostics = load(plan, sink, wanted=sink.wanted)
+    _require_complete(plan, meter.done, meter.total + sink.lacking_bytes)
+    description = _describe(plan, schema, names, fingerprinter, writer, meter)
+    description = replace(description, part=part_info(cut, writer, sink.tail))
+    notes, warnings = _of_part(diagnostics.notes, plan.notes), _of_part(diagnostics.warnings, plan.warnings)
+    return Record(description, notes, warnings, names, part_digests(cut, writer, sink.tail, meter.beat))
+
+
+def _require_complete(plan: Plan, done: int, total: int) -> None:
+    if done < total:  # the rest would be served as zeros, or as a GPU's leftovers
         raise BatchwellError(
-            f"Reading {plan.name!r} gave {meter.done:,} of its {meter.total:,} bytes. "
+            f"Reading {plan.name!r} gave {done:,} of its {total:,} bytes. "
             "If its files did not change meanwhile, this is a fault in batchwell."
         )
+
+
+def _describe(
+    plan: Plan, schema: Schema, names: Names, fingerprinter: Fingerprinter, writer: SegmentWriter, meter: ProgressMeter
+) -> Description:
     fixed, varying = fingerprinter.finish(writer, meter.advance)
-    description = Description(
-        plan.name, plan.schema, fixed, (), fingerprinter.bounds, dict(plan.left_out), plan.names.info, varying
-    )
-    description = replace(description, structure=plan.structure)
-    return Record(description, tuple(diagnostics.notes), tuple(diagnostics.warnings), plan.names)
+    bounds, left_out = fingerprinter.bounds, dict(plan.left_out)
+    return Description(plan.name, schema, fixed, (), bounds, left_out, names.info, varying, plan.structure)
+
+
+def _of_part(lines: Sequence[str], from_planning: Sequence[str]) -> tuple[str, ...]:
+    """What loading counted is of neither the whole nor quite the part, since readers give whole blocks."""
+    return tuple(line if line in from_planning else f"In what was read for this part: {line}" for line in lines)
 
 
 def write_out(schema: Schema, source: Readable, file: FileWriter, meter: ProgressMeter) -> None:

@@ -26,39 +26,46 @@ def store_extents(spec: VaryingSpec, extents: Extents, sink: Sink) -> None:
 
 
 class ScatteringSink:
-    """Takes values in their files' order, and stores each sample at its served row.
+    """Takes values in their files' order, and stores each sample that has `wanted` values at its served row.
 
     A store has a fixed cost of many microseconds, so a field of short samples is put in order in memory first.
     """
 
-    def __init__(self, sink: Sink, extents: Extents, order: Integers, dtype: np.dtype[Any]) -> None:
+    def __init__(self, sink: Sink, extents: Extents, order: Integers, dtype: np.dtype[Any], wanted: range) -> None:
         self._sink, self._dtype = sink, dtype
         self._offsets = extents.source_offsets
-        self._targets = np.full(len(self._offsets) - 1, -1)  # where each sample starts, if it is served
-        self._targets[order] = extents.offsets[:-1]
-        count = int(extents.offsets[-1])
-        is_held = count * dtype.itemsize <= min(len(order) * _SHORT_SAMPLE_BYTES, _MOST_HELD_BYTES)
+        rows = _samples_with(extents.offsets, wanted.start, wanted.stop)
+        offsets = extents.offsets[rows.start : rows.stop + 1]
+        self._targets = np.full(len(self._offsets) - 1, -1)  # where each sample starts, if it is stored
+        self._targets[order[rows]] = offsets[:-1]
+        self._start, count = int(offsets[0]), int(offsets[-1] - offsets[0])
+        is_held = count * dtype.itemsize <= min(len(offsets) * _SHORT_SAMPLE_BYTES, _MOST_HELD_BYTES)
         self._held = np.empty(count, dtype) if is_held else None
-        self._lacking = int(self._offsets[-1])
+        self._lacking = count
         self._lock = threading.Lock()
+
+    def wants(self, start: int, stop: int) -> bool:
+        return bool((self._targets[_samples_with(self._offsets, start, stop)] >= 0).any())
 
     @contextmanager
     def block(self, name: str, region: Region) -> Iterator[NDArray[Any]]:
         start, stop = region[0].start, region[0].stop
         values = np.empty(stop - start, self._dtype)
         yield values
-        first, last = self._offsets.searchsorted(start, "right") - 1, self._offsets.searchsorted(stop)
-        offsets = self._offsets[first : last + 1]
+        rows = _samples_with(self._offsets, start, stop)
+        offsets = self._offsets[rows.start : rows.stop + 1]
         lows, highs = offsets[:-1].clip(min=start), offsets[1:].clip(max=stop)
-        kept = (self._targets[first:last] >= 0) & (highs > lows)
-        targets = self._targets[first:last] + lows - offsets[:-1]
+        kept = (self._targets[rows] >= 0) & (highs > lows)
+        if not kept.any():
+            return
+        targets = self._targets[rows] - self._start + lows - offsets[:-1]
         for low, high, target in zip(lows[kept].tolist(), highs[kept].tolist(), targets[kept].tolist(), strict=True):
             if self._held is None:
                 self._store(name, target, values[low - start : high - start])
             else:
                 self._held[target : target + high - low] = values[low - start : high - start]
         with self._lock:
-            self._lacking -= len(values)
+            self._lacking -= int((highs - lows)[kept].sum())
             is_complete = not self._lacking
         if is_complete and self._held is not None:
             for (part,) in tiles(self._held.shape, self._held.itemsize):
@@ -66,5 +73,12 @@ class ScatteringSink:
             self._held = None
 
     def _store(self, name: str, start: int, values: NDArray[Any]) -> None:
+        start += self._start
         with self._sink.block(name, (slice(start, start + len(values)),)) as block:
             block[...] = values
+
+
+def _samples_with(offsets: Integers, start: int, stop: int) -> slice:
+    """The samples that have any of these values."""
+    first = int(offsets.searchsorted(start, "right")) - 1
+    return slice(first, int(offsets.searchsorted(stop)) if stop > start else first)

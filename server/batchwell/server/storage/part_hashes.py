@@ -1,0 +1,132 @@
+"""The hashes by which a trainer joins parts: the digests that make the whole's fingerprints, and those of PartInfo.
+
+A piece of the fingerprint belongs to the part in which it starts, so a part also reads a tail beyond its own rows.
+"""
+
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from batchwell.protocol.fingerprint import PIECE_BYTES, digest_of, fingerprints_of
+from batchwell.protocol.parts import PartInfo
+from batchwell.protocol.segments import Bytes
+from batchwell.server.parallel import in_parallel
+from batchwell.server.planning.cutting import Cut
+from batchwell.server.planning.plan import Plan
+from batchwell.server.storage.writer import Readable
+
+_FIRST_BYTES = 64 << 10  # of each column, in `first_hash`
+
+Tails = Callable[[str], Bytes]  # by column
+
+
+def tail_bytes(cut: Cut) -> dict[str, int]:
+    """How far past the part's end each column must be read."""
+    schema, following = cut.plan.schema, cut.next()
+    sizes = {}
+    for name, span in cut.spans.items():
+        row_bytes = schema.columns[name].row_bytes
+        starts, stop = _piece_starts(span, row_bytes), span.stop * row_bytes
+        last_piece_stop = min(starts[-1] + PIECE_BYTES, schema.column_rows[name] * row_bytes) if starts else stop
+        sizes[name] = max(last_piece_stop - stop, _first_bytes(following, name) if following else 0)
+    return sizes
+
+
+def part_digests(cut: Cut, segment: Readable, tails: Tails, beat: Callable[[], None]) -> dict[str, bytes]:
+    """By column, the digests of the whole's pieces that start in this part."""
+    schema = cut.plan.schema
+    starts = {name: _piece_starts(span, schema.columns[name].row_bytes) for name, span in cut.spans.items()}
+    found: dict[tuple[str, int], bytes] = {}
+
+    def hash_piece(piece: tuple[str, int]) -> None:
+        name, start = piece
+        column = cut.schema.spans[name]
+        first = column.start + start - cut.spans[name].start * schema.columns[name].row_bytes
+        with segment.read(slice(first, min(first + PIECE_BYTES, column.stop))) as own:
+            rest = tails(name)[: PIECE_BYTES - len(own)]
+            found[piece] = digest_of(np.concatenate([own, rest]) if len(rest) else own)
+        beat()
+
+    in_parallel(hash_piece, ((name, start) for name in starts for start in starts[name]))
+    digests = {name: b"".join(found[name, start] for start in starts[name]) for name in starts}
+    is_last = cut.rows.stop == schema.rows  # and so it has the last offset too
+    for name, values in _extent_columns(cut.plan):
+        digests[name] = _digests(values, range(cut.rows.start, len(values) if is_last else cut.rows.stop))
+    return digests
+
+
+def part_info(cut: Cut, segment: Readable, tails: Tails) -> PartInfo:
+    first = {}
+    for name in cut.spans:
+        start, size = cut.schema.spans[name].start, _first_bytes(cut, name)
+        first[name] = digest_of(np.empty(0, np.uint8))
+        if size:
+            with segment.read(slice(start, start + size)) as values:
+                first[name] = digest_of(values)
+    next_hash = ""
+    if following := cut.next():
+        next_hash = _combined({name: digest_of(tails(name)[: _first_bytes(following, name)]) for name in cut.spans})
+    part, rows = cut.part, cut.plan.schema.rows
+    return PartInfo(part.index, part.count, rows, _source_hash(cut.plan), _combined(first), next_hash)
+
+
+def _source_hash(plan: Plan) -> str:
+    """It holds no path and no time, which differ between a dataset's copies."""
+    schema = plan.schema
+    digests = dict.fromkeys(schema.columns, b"")
+    digests |= {name: _digests(values, range(len(values))) for name, values in _extent_columns(plan)}
+    classes = {name: field.classes for name, field in schema.all_fields.items()}  # a fingerprint may lack them
+    orders = {
+        column.name: _digests(column.order, range(len(column.order))).hex()
+        for field in plan.fields
+        for column in field.columns
+        if column.order is not None
+    }
+    facts = [fingerprints_of(schema, digests), classes, orders, plan.names.info.hash, sorted(_file_sizes(plan))]
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _file_sizes(plan: Plan) -> Iterator[int]:
+    """Not of the files that a map-style dataset opened, which may be any of its machine's."""
+    for shard in plan.shards:
+        for path in (shard.path, *shard.contents.files) if shard.path else ():
+            with suppress(OSError):
+                if stat.S_ISREG((status := os.stat(path)).st_mode):
+                    yield status.st_size
+
+
+def _extent_columns(plan: Plan) -> Iterator[tuple[str, NDArray[np.int64]]]:
+    """The whole's offsets and sizes, which planning measured."""
+    for field in plan.fields:
+        if extents := field.extents:
+            spec = extents.spec(field.spec)
+            yield spec.offsets.name, extents.offsets
+            if spec.sizes and extents.sizes is not None:
+                yield spec.sizes.name, extents.sizes
+
+
+def _digests(column: NDArray[Any], rows: range) -> bytes:
+    data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
+    starts = _piece_starts(rows, len(data) // len(column))
+    return b"".join(digest_of(data[start : start + PIECE_BYTES]) for start in starts)
+
+
+def _piece_starts(rows: range, row_bytes: int) -> range:
+    """Those within these rows, in bytes from the start of the whole column."""
+    start = rows.start * row_bytes
+    return range(start + -start % PIECE_BYTES, rows.stop * row_bytes, PIECE_BYTES)
+
+
+def _first_bytes(cut: Cut, name: str) -> int:
+    return min(len(cut.spans[name]) * cut.schema.columns[name].row_bytes, _FIRST_BYTES)
+
+
+def _combined(digests: Mapping[str, bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(digests[name] for name in sorted(digests)))
