@@ -1,4 +1,4 @@
-# torchrun across two nodes. Each rank maps the copy of the server on its node (servers.yaml).
+# torchrun across two nodes. Each rank maps what the servers on its node hold (servers.yaml or parts.yaml).
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -39,7 +39,8 @@ spec:
             - /opt/batchwell/share/trainer.py
           env:
             - name: BATCHWELL_ADDRESS
-              value: batchwell-local:50051,batchwell:50051
+              valueFrom:
+                configMapKeyRef: {name: batchwell, key: address}
             - name: BATCHWELL_TOKEN
               valueFrom:
                 secretKeyRef: {name: batchwell-token, key: token}

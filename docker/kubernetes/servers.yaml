@@ -95,3 +95,11 @@ spec:
   selector: {app.kubernetes.io/name: batchwell}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+---
+# Where job.yaml finds these servers.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: batchwell
+data:
+  address: batchwell-local:50051,batchwell:50051

@@ -9,11 +9,10 @@ pytest.importorskip("kubernetes_validate", reason="it validates the manifests, a
 from kubernetes_validate import utils as schemas
 
 from tests.conftest import DOCKER
-from tests.deployment.manifests import FILES, containers, find, objects, pod, variables
+from tests.deployment.manifests import FILES, SET_UPS, containers, find, objects, pod, trainers_address, variables
 
-OLDEST_RELEASE = {"servers.yaml": "1.28", "job.yaml": "1.28", "job-sidecar.yaml": "1.34"}
-PAIRS = [("servers.yaml", "job.yaml"), ("job-sidecar.yaml", "job-sidecar.yaml")]
-JOBS = [job for _, job in PAIRS]
+OLDEST_RELEASE = {"servers.yaml": "1.28", "parts.yaml": "1.28", "job.yaml": "1.28", "job-sidecar.yaml": "1.34"}
+JOBS = sorted(set(SET_UPS.values()))
 
 
 def from_image(pattern):
@@ -45,12 +44,12 @@ def test_the_schemas_notice_a_misspelt_key():
 def test_services_select_the_pods_and_mounts_name_their_volumes(file):
     for each in objects(file):
         if each["kind"] == "Service":
-            assert each["spec"]["selector"] == pod(file)["metadata"]["labels"]
+            assert each["spec"]["selector"].items() <= pod(file)["metadata"]["labels"].items()
     mounted = {mount["name"] for each in containers(file).values() for mount in each["volumeMounts"]}
     assert mounted == {each["name"] for each in pod(file)["spec"]["volumes"]}
 
 
-@pytest.mark.parametrize(("servers", "job"), PAIRS)
+@pytest.mark.parametrize(("servers", "job"), SET_UPS.items())
 def test_server_and_trainer_share_only_the_socket_folder_and_the_token(servers, job):
     folder = from_image(r"BATCHWELL_SOCKET_DIR=(\S+)")
     assert volume_at(folder, servers, "server") == volume_at(folder, job, "trainer")
@@ -61,22 +60,30 @@ def test_server_and_trainer_share_only_the_socket_folder_and_the_token(servers, 
         assert not {"hostIPC", "hostPID", "hostNetwork"} & pod(file)["spec"].keys()
 
 
-def test_the_daemon_set_fits_the_image():
+@pytest.mark.parametrize("file", ["servers.yaml", "parts.yaml"])
+def test_the_servers_fit_the_image(file):
     port = int(from_image(r"BATCHWELL_LISTEN=\S+:(\d+)"))
-    setup, server = containers("servers.yaml").values()
+    setup, server = containers(file).values()
     assert setup["command"][1] == from_image(r"\nUSER (\S+)")
     assert [server[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")] == [port] * 3
     assert server["ports"][0]["containerPort"] == port
 
 
 def test_trainers_ask_their_own_node_and_then_any():
-    addresses = variables(containers("job.yaml")["trainer"])["BATCHWELL_ADDRESS"]
     policies = []
-    for name, port in (address.split(":") for address in addresses.split(",")):
+    for name, port in (address.split(":") for address in trainers_address("servers.yaml").split(",")):
         service = find("servers.yaml", "Service", name)["spec"]
         assert service["ports"][0]["port"] == int(port)
         policies.append(service.get("internalTrafficPolicy", "Cluster"))
     assert policies == ["Local", "Cluster"]
+
+
+def test_one_headless_name_leads_to_a_pod_for_each_part():
+    name, port = trainers_address("parts.yaml").split(":")
+    service, servers = find("parts.yaml", "Service", name)["spec"], find("parts.yaml", "StatefulSet", name)["spec"]
+    assert (service["clusterIP"], servers["serviceName"]) == ("None", name)
+    assert int(port) == containers("parts.yaml")["server"]["ports"][0]["containerPort"]  # no proxy translates it
+    assert f"--part=$(POD_INDEX)/{servers['replicas']}" in containers("parts.yaml")["server"]["args"]
 
 
 @pytest.mark.parametrize("file", JOBS)

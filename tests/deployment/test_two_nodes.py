@@ -13,7 +13,7 @@ pytest.importorskip("yaml", reason="it reads the manifests, and comes with the `
 from batchwell.client import ROW, connect
 from tests.conftest import DOCKER
 from tests.deployment import rank
-from tests.deployment.manifests import containers, variables
+from tests.deployment.manifests import containers, trainers_address
 from tests.deployment.nodes import two_nodes, why_not
 from tests.support import eventually, numbered
 
@@ -44,7 +44,7 @@ def start_job(nodes, *arguments, addresses=None):
     """The Job's command on each node, with these arguments in its script's place."""
     trainer = containers("job.yaml")["trainer"]
     _, *options, _ = trainer["command"]
-    env = {"BATCHWELL_ADDRESS": addresses or variables(trainer)["BATCHWELL_ADDRESS"], "OMP_NUM_THREADS": "1"}
+    env = {"BATCHWELL_ADDRESS": addresses or trainers_address("servers.yaml"), "OMP_NUM_THREADS": "1"}
     return [
         node.start(
             *(sys.executable, "-m", "torch.distributed.run"),
