@@ -13,6 +13,8 @@ from torch import nn
 
 import batchwell as bw
 
+LENGTH = 32  # to which an axis that varies is cut or padded
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -27,9 +29,10 @@ def parse_arguments() -> argparse.Namespace:
 def train(arguments: argparse.Namespace, device: torch.device) -> None:
     # With a timeout it also waits for a server that has yet to start.
     data = bw.connect(name=arguments.dataset, timeout=600)
-    widths = {name: math.prod(field.shape) for name, field in data.fields.items()}
+    widths = {name: math.prod(size or LENGTH for size in field.shape) for name, field in data.fields.items()}
     name = arguments.field or max(widths, key=widths.__getitem__)
-    loader = data.batches(arguments.batch_size, bw.Field(name, torch.float32), seed=arguments.seed)
+    lengths = {"max_length": LENGTH, "multiple_of": LENGTH} if None in data.fields[name].shape else {}
+    loader = data.batches(arguments.batch_size, bw.Field(name, torch.float32, **lengths), seed=arguments.seed)
 
     torch.manual_seed(arguments.seed)
     model: nn.Module = nn.Sequential(nn.Linear(widths[name], 16), nn.Linear(16, widths[name])).to(device)
