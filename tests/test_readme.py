@@ -3,6 +3,8 @@ import subprocess
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
@@ -28,8 +30,15 @@ def test_the_opening_examples_run_as_written(here, own_server):
     for row in range(10):
         (here / f"photos/{row % 2}").mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (30 + row, 40)).save(f"photos/{row % 2}/{row}.jpg")
-    page.run("Use it")
+    page.run("Use it", 0)
     assert [(shape, len(labels)) for shape, labels in seen] == [((3, 224, 224), 9)]
+
+    for token, name in enumerate(("web", "code")):
+        (here / name).mkdir()
+        pq.write_table(pa.table({"tokens": [[token] * 1500, [token] * 548] * 5}), f"{name}/0.parquet")
+    packs = []
+    page.run("Use it", 1, train_step=lambda tokens, positions: packs.extend(tokens.tolist()))
+    assert sorted(packs) == [[0] * 2048] * 7 + [[1] * 2048] * 3
 
 
 def test_a_server_of_ones_own_and_its_trainer_run_as_written(here):
@@ -44,15 +53,13 @@ def test_a_server_of_ones_own_and_its_trainer_run_as_written(here):
         assert torch.equal(x, torch.ones_like(x, dtype=torch.float32))
         seen.extend(y.tolist())
 
-    trainer, embedded = code_blocks("README.md", OWN_SERVER)
-    names = {"train_step": train_step, "images": torch.ones(300, 3, 4, 4), "labels": np.arange(300)}
+    (trainer,) = code_blocks("README.md", OWN_SERVER)
     with ServerProcess(*serve[1:]) as server:
-        exec(trainer.replace("localhost:50051", server.address), names)
-    assert (len(seen), len(set(seen))) == (10 * 800, 800)
+        exec(trainer.replace("localhost:50051", server.address), {"train_step": train_step})
+    assert len(seen) == len(set(seen)) == 800
 
-    seen.clear()
-    exec(embedded, names)
-    assert sorted(seen) == list(range(300))
+    embedded = Reader("docs/server.md", x=np.zeros((1000, 3)), y=np.arange(1000)).run("From Python")
+    assert embedded.data.fields["x"].shape == (3, 4, 4)
 
 
 def test_the_manuals_links_lead_somewhere():

@@ -47,7 +47,7 @@ SOURCES = Option(
     "sources",
     Kind.LIST,
     "SOURCE",
-    "A file, a glob of shards or a folder of images: train.h5, test=digits.h5:test, pets=photos/, mnist/x=images.npy.",
+    "A file, a glob of shards or a folder, by path or URL: train.h5, test=digits.h5:test, pets=photos/, mnist/x=x.npy.",
 )
 CONFIG = Option("config", Kind.PATH, "FILE.toml", "Take sources and options from this file.")
 LOG_FORMAT = Option("log_format", Kind.TEXT, "plain|json", "Of the log on standard error.")
@@ -85,7 +85,7 @@ READING = (
     Option("image_size", Kind.PER_FIELD, "[FIELD=]HxW", "Resize images to this height and width."),
     Option("image_fit", Kind.PER_FIELD, "[FIELD=]FIT", "crop (the default), pad, stretch, or keep: only shrink."),
     Option("image_store", Kind.PER_FIELD, "[FIELD=]decoded|encoded", "Pixels, or files. Mixed sizes mean encoded."),
-    Option("image_mode", Kind.PER_FIELD, "[FIELD=]MODE", "grey, rgb, rgba, or palette for the ids of masks."),
+    Option("image_mode", Kind.PER_FIELD, "[FIELD=]MODE", "grey, rgb, rgba, rgba-weighted, or palette for masks."),
     Option("label_from_name", Kind.TEXT, "REGEX", "A file's label is the first group matched in its name."),
     Option("skip_bad", Kind.SWITCH, None, "Leave out samples whose files cannot be decoded."),
     Option("sample_per_file", Kind.SWITCH, None, "Each file of a glob is one sample, and not a shard."),

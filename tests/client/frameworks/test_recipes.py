@@ -121,15 +121,11 @@ def test_augmentation(pictures):
     assert torch.equal(batch.gt, batch.ms.repeat_interleave(4, -1).repeat_interleave(4, -2))
     assert torch.equal(batch.pan, batch.gt[:, :1])
 
-    images, masks = next(iter(page.run("In a function of your own", 0, data=photos).loader))
+    images, masks = next(iter(page.run("In a function of your own", data=photos).loader))
     is_padding, is_cut = masks == 255, (images == 0).all(1)
     assert is_padding.any()
     assert is_cut.flatten(1).any(1).all()
     assert ((images[:, 0] == masks) | is_padding | is_cut).all()
-
-    first, again = (next(iter(page.run("In a function of your own", 1).loader)) for _ in range(2))
-    assert torch.equal(first, again)
-    assert not torch.equal(first, first.round())
 
 
 def test_tensordict_and_numpy_share_a_batchs_memory(small):
