@@ -48,7 +48,8 @@ def connect(
     """Open a dataset on a server.
 
     Args:
-        address: HOST:PORT, or a list of replicas. By default `BATCHWELL_ADDRESS`, then "localhost:50051".
+        address: HOST:PORT, or a list of replicas or of the servers of a dataset's parts. For parts, a host name stands
+            for all its addresses. By default `BATCHWELL_ADDRESS`, then "localhost:50051".
         name: The dataset, where the server has more than one.
         transport: "shared" raises where it cannot map the server's copy, "wire" never maps, and "auto" maps
             where it can.
@@ -60,9 +61,10 @@ def connect(
         All the dataset's rows.
 
     Raises:
-        ServerUnavailable: No server was ready within the timeout.
+        ServerUnavailable: No server, or none for one of the parts, was ready within the timeout.
         DatasetChanged: The servers listed hold different data.
-        BatchwellError: The token is wrong, or `transport="shared"` cannot map the server's copy.
+        BatchwellError: The token is wrong, a part is doubled in place of another, or
+            `transport="shared"` cannot map the server's copy.
         ValueError: An argument is malformed, or the server has no dataset of that name.
 
     Example:

@@ -14,7 +14,7 @@ from batchwell.client.batch.sample import as_sample
 from batchwell.client.batch.template import Template
 from batchwell.client.devices import CPU, current_stream, gpu_uuid_of
 from batchwell.client.fields import Field, FieldInfo, Lengths, torch_dtype
-from batchwell.client.gather import Block, Projection, SpanSource, source_for
+from batchwell.client.gather import Block, Projection, source_for, span_source_for
 from batchwell.client.link.channels import Interrupted
 from batchwell.client.ragged import Ragged
 from batchwell.client.rows.joined import Joined, Origin
@@ -98,7 +98,7 @@ class Reader:
         def attempt(part: range | Rows) -> Rows:
             if isinstance(remote, Joined):
                 return as_array(self.batch(part, Lengths(name), CPU)).reshape(len(part), -1)
-            source = SpanSource(remote.route(None, quiet=True), remote.description, CPU, Projection())
+            source = span_source_for(remote.route(None, quiet=True), remote.description, CPU, Projection())
             return cast(Rows, source.locate(spec, as_rows(part)).sizes)
 
         sizes = np.empty((len(rows), len(spec.varying_axes)), np.int64)

@@ -14,14 +14,23 @@ from google.protobuf.message import DecodeError
 from batchwell.protocol.errors import ProtocolError
 from batchwell.protocol.limits import FRAME_BYTES
 from batchwell.protocol.schema import FieldSpec
-from batchwell.protocol.segments import Bytes
+from batchwell.protocol.segments import Bytes, Rows
+from batchwell.protocol.segments.spans import put_rows
 from batchwell.v1 import batchwell_pb2 as pb
 
 # A piece's row numbers are computed at once, so this bounds what a stream holds however large its batches are.
 PIECE_ROWS = 1 << 16
 
+
+class Scattered(NamedTuple):
+    """Rows that arrive one after another, and each go to their own place."""
+
+    array: Bytes  # C-contiguous, of shape (rows, bytes in a row)
+    places: Rows
+
+
 # For the rows from `start` to `stop` of a call: the arrays that their bytes fill, column after column.
-Destinations = Callable[[int, int], Iterable[Bytes]]
+Destinations = Callable[[int, int], Iterable[Bytes | Scattered]]
 
 _DATA_TAG = b"\x0a"  # field 1, length-delimited
 
@@ -62,17 +71,13 @@ def read_blocks(messages: Iterable[bytes], batch_sizes: list[int], destinations:
             raise ProtocolError(f"Expected batches of {expected[:8]} rows, but the server sent {sizes[:8]}.")
         received += len(sizes)
         start, stop = stop, stop + sum(sizes)
-        for array in destinations(start, stop):
-            unfilled = array.reshape(-1)
-            while unfilled.size:
-                if not data.size:
-                    data, more_sizes = next(frames, (data, []))
-                    if more_sizes or not data.size:
-                        raise ProtocolError("The server sent fewer bytes than a batch's shape and type take.")
-                count = min(unfilled.size, data.size)
-                unfilled[:count] = data[:count]
-                unfilled, data = unfilled[count:], data[count:]
-        if data.size:
+        block = _IncomingBlock(data, frames)
+        for destination in destinations(start, stop):
+            if isinstance(destination, Scattered):
+                block.scatter(*destination)
+            else:
+                block.fill(destination)
+        if block.unread.size:
             raise ProtocolError("The server sent more bytes than a batch's shape and type take.")
     if received != len(batch_sizes):
         raise ProtocolError(f"Expected {len(batch_sizes):,} batches, but the server sent {received:,}.")
@@ -88,6 +93,38 @@ def read_columns(messages: Iterable[bytes], rows: list[int], outs: Sequence[Byte
     read_blocks(messages, rows, destinations)
     if next(remaining, None) is not None:
         raise ProtocolError("The server sent several columns as one block.")
+
+
+class _IncomingBlock:
+    def __init__(self, data: Bytes, frames: Iterator[tuple[Bytes, list[int]]]) -> None:
+        self.unread = data  # of the latest frame
+        self._frames = frames
+
+    def fill(self, array: Bytes) -> None:
+        unfilled = array.reshape(-1)
+        while unfilled.size:
+            data = self._more()
+            count = min(unfilled.size, data.size)
+            unfilled[:count] = data[:count]
+            unfilled, self.unread = unfilled[count:], data[count:]
+
+    def scatter(self, array: Bytes, places: Rows) -> None:
+        width = array.shape[1]
+        while width and len(places):
+            data = self._more()
+            if count := min(len(places), data.size // width):
+                put_rows(array, places[:count], data[: count * width].reshape(count, width))
+                self.unread = data[count * width :]
+            else:  # a row that goes on in the next frame
+                self.fill(array[places[0]])
+            places = places[count or 1 :]
+
+    def _more(self) -> Bytes:
+        if not self.unread.size:
+            self.unread, more_sizes = next(self._frames, (self.unread, []))
+            if more_sizes or not self.unread.size:
+                raise ProtocolError("The server sent fewer bytes than a batch's shape and type take.")
+        return self.unread
 
 
 def _cut(columns: Sequence[FieldSpec], rows: int, piece_rows: int) -> Iterator[Piece]:

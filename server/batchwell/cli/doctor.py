@@ -116,7 +116,7 @@ def _try_shared_memory(answer: "Answer", description: "Description") -> _Finding
 
 
 def _try_mapping(transport: str, answer: "Answer", description: "Description", gpu_uuid: bytes | None) -> _Finding:
-    from batchwell.client.link.remote import mapped_route
+    from batchwell.client.link.routes import mapped_route
 
     success = "mapped the data, and it agrees with the server's."
     return _try(transport, lambda: mapped_route(answer, description.name, gpu_uuid), success)

@@ -142,7 +142,7 @@ EXITING = """
         with interrupt_at(place) as hit:
             background._stop()
         hits += hit
-        assert remote.retry(remote.endpoints[0].list_datasets).datasets  # as an exit hook that runs later may
+        assert remote.retry(Endpoint(sys.argv[1]).list_datasets).datasets  # as an exit hook that runs later may
     assert len(hits) > 15, len(hits)
 """
 

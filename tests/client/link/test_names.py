@@ -55,7 +55,7 @@ def test_the_same_values_under_other_names_are_not_mixed_in():
     with serve({"d": "theirs"}, device="cpu") as replica:
         with serve({"d": "ours"}, device="cpu", listen=address):
             alone, among_replicas = remote(address), remote(address, replica.address)
-            among_replicas.endpoints = among_replicas.endpoints[::-1]
+            among_replicas._servers._endpoints = among_replicas._servers._endpoints[::-1]
             assert among_replicas.names().take(np.arange(2)) == ["1.png", "2.png"]
         assert remote(replica.address).description.fingerprint == alone.description.fingerprint
     with serve({"d": "theirs"}, device="cpu", listen=address), pytest.raises(DatasetChanged, match="file names"):
@@ -68,7 +68,7 @@ def test_why_there_are_no_names(address):
         small.names()
     as_released = replace(small.description, names=None).to_proto()
     assert not as_released.HasField("names")
-    small.description = Description.from_proto(as_released)
+    small._servers.description = Description.from_proto(as_released)
     with pytest.raises(ValueError, match="a release that does not give the names"):
         small.names()
 

@@ -18,7 +18,7 @@ from batchwell.client.epochs.meter import Meter
 from batchwell.client.gather import Projection, StreamRequest, source_for
 from batchwell.client.link.channels import Interrupted
 from batchwell.client.link.outage import Outage
-from batchwell.client.link.remote import Route
+from batchwell.client.link.routes import Route
 from batchwell.client.rows.joined import JoinedRoute, Origin
 from batchwell.client.rows.sampling import Sampling
 from batchwell.protocol.sampling.steps import Cursor, EpochShard

@@ -15,14 +15,14 @@ from batchwell.client.link.attachment import Attachment
 from batchwell.protocol.schema import ROW_NUMBERS, FieldSpec
 from batchwell.protocol.segments import Bytes, Rows, Segment
 
-# Large enough to spread the cost of a hand-over between threads, small enough to stay in cache.
-_TASK_BYTES = 8 << 20
-_TASKS_AHEAD = 2
-_NARROW_BYTES = 32 << 10  # of one column of a block
+NARROW_BYTES = 32 << 10  # of one column of a block
 
 
 class HostBlocks:
     """A stream's blocks from host memory. Background threads gather with NumPy, which releases the GIL."""
+
+    # Large enough to spread the cost of a hand-over between threads, small enough to stay in cache.
+    task_bytes, tasks_ahead = 8 << 20, 2
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,10 +31,9 @@ class HostBlocks:
         delivery, columns = delivery_to(self._device), request.columns
         per_block = request.batches_in(delivery.block_bytes)
         block_bytes = max(per_block * request.shard.batch_size * request.row_bytes, 1)
-        per_task = per_block * max(_TASK_BYTES // block_bytes, 1)
-        tasks_ahead = (
-            _TASKS_AHEAD if block_bytes <= _TASK_BYTES else 1
-        )  # more of the larger ones would outgrow the cache
+        per_task = per_block * max(self.task_bytes // block_bytes, 1)
+        # More of the larger blocks would outgrow the cache.
+        tasks_ahead = self.tasks_ahead if block_bytes <= self.task_bytes else 1
 
         def fill(rows: Rows, blocks: list[Block]) -> list[Block]:
             parts = [part for _, part in cut([sum(block.batch_sizes) for block in blocks], 1)]
@@ -86,7 +85,7 @@ class HostSource(HostBlocks):
 def fill_column(
     take: Callable[[str, Rows, Bytes], None], spec: FieldSpec, rows: Rows, parts: list[slice], tensors: list[Tensor]
 ) -> None:
-    if spec is not ROW_NUMBERS and tensors[0].nbytes > _NARROW_BYTES:
+    if spec is not ROW_NUMBERS and tensors[0].nbytes > NARROW_BYTES:
         for part, tensor in zip(parts, tensors, strict=True):
             take(spec.name, rows[part], as_bytes(tensor))
         return

@@ -10,8 +10,8 @@ from torch import Tensor
 from batchwell.client import host_memory
 from batchwell.client.devices import upload
 from batchwell.client.ragged import Ragged, as_words, span_index
-from batchwell.protocol.segments import Bytes, Rows
-from batchwell.protocol.segments.spans import copy_spans, offsets_of
+from batchwell.protocol.segments import Rows
+from batchwell.protocol.segments.spans import copy_spans, offsets_of, put_rows
 
 
 class Interleaving:
@@ -64,13 +64,6 @@ class Interleaving:
     @cached_property
     def _order_on_gpu(self) -> Tensor:
         return upload(torch.from_numpy(self._order), self._device)
-
-
-def put_rows(out: Bytes, places: Rows, rows: Bytes) -> None:
-    """`out[places] = rows`, which NumPy does quicker where a row is a single item."""
-    if width := out.shape[1]:
-        item = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
-        out.view(item)[:, 0][places] = rows.view(item)[:, 0]
 
 
 def _spans_of(parts: list[Tensor], starts: Rows, counts: Rows) -> Tensor:

@@ -22,11 +22,11 @@ from batchwell.client.gather.host import HostSource
 from batchwell.client.gather.interleaving import Interleaving
 from batchwell.client.gather.joined_host import JoinedHostBlocks
 from batchwell.client.gather.runs import cut, sampled_runs
+from batchwell.client.gather.served import served_source
 from batchwell.client.gather.source import Block, StreamRequest
 from batchwell.client.gather.span_source import Projection, SpanSource
-from batchwell.client.gather.wire import WireSource
 from batchwell.client.link.background import ahead
-from batchwell.client.link.remote import Route
+from batchwell.client.link.routes import Route
 from batchwell.client.ragged import Ragged
 from batchwell.client.rows.joined import PART_NUMBERS, JoinedRoute, Piece, Served
 from batchwell.client.rows.spans import STORED_ROWS
@@ -50,7 +50,7 @@ class _Plan(NamedTuple):
 
 class JoinedSource:
     def __init__(self, route: JoinedRoute, device: torch.device, projection: Projection | None) -> None:
-        self.transport = "+".join(dict.fromkeys(each.transport for each in route.routes))
+        self.transport = "+".join(dict.fromkeys(way for each in route.routes for way in each.transport.split("+")))
         self._route, self._joined = route, route.joined
         self._device = device
         self._join_device = device if device.type == "cuda" else CPU
@@ -147,14 +147,9 @@ class _PartReader:
         self._stays = [_column(spec).name in projection.on_host for spec in specs]
         on_host = frozenset(column.name for column in itertools.compress(self._columns, self._stays))
         is_joined_on_host, device = device == CPU, device if route.on_gpu else CPU
-        self._source: SpanSource | GpuSource | HostSource | WireSource
-        if served.view != STORED_ROWS or on_host or any(isinstance(spec, VaryingSpec) for spec in stored):
-            own = Projection(served.view, on_host, projection.most_values)
-            self._source = SpanSource(route, description, device, own)
-        elif route.attachment is None:
-            self._source = WireSource(route.endpoint, description, device)
-        else:
-            self._source = (GpuSource if route.on_gpu else HostSource)(route.attachment, device)
+        needs_spans = served.view != STORED_ROWS or on_host or any(isinstance(spec, VaryingSpec) for spec in stored)
+        own = Projection(served.view, on_host, projection.most_values) if needs_spans else None
+        self._source = served_source(route, description, device, own)
         is_mapped_here = isinstance(self._source, HostSource) and is_joined_on_host
         self.is_at_hand = not specs or is_mapped_here or isinstance(self._source, GpuSource)  # so `fetch` is instant
 

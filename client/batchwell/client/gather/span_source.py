@@ -20,7 +20,7 @@ from batchwell.client.gather.offsets import locate
 from batchwell.client.gather.runs import FIRST_RUN_ROWS, runs
 from batchwell.client.gather.source import MOST_BLOCK_BATCHES, Block, StreamRequest
 from batchwell.client.link.background import ahead
-from batchwell.client.link.remote import Route
+from batchwell.client.link.routes import Route
 from batchwell.client.ragged import Ragged, as_words, fixed_size, span_index
 from batchwell.client.rows.spans import STORED_ROWS, Spans, View
 from batchwell.protocol.description import Description
@@ -50,7 +50,7 @@ class Projection(NamedTuple):
     most_values: Mapping[str, int] = {}  # that are needed of each sample
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """A block before it is read."""
 
     batch_sizes: Sequence[int]
@@ -92,7 +92,7 @@ class SpanSource:
         run_rows = min(_RUN_BYTES // row_bytes, _RUN_ROWS), min(_FIRST_RUN_BYTES // row_bytes, FIRST_RUN_ROWS)
         planning = (functools.partial(self._plans, request, run) for run in runs(request, _RUN_EPOCHS, *run_rows))
 
-        def task(plan: _Plan) -> Callable[[], tuple[_Plan, dict[int, Tensor]]]:
+        def task(plan: Plan) -> Callable[[], tuple[Plan, dict[int, Tensor]]]:
             read = self._read_task(plan, delivery)
             return lambda: (plan, read())
 
@@ -102,10 +102,10 @@ class SpanSource:
                 tensors.update(zip(sent, received.columns, strict=True))
             yield self._block(request.columns, plan, tensors)
 
-    def _plan(self, columns: Sequence[FieldSpec], batch_sizes: Sequence[int], rows: Rows) -> _Plan:
+    def _plan(self, columns: Sequence[FieldSpec], batch_sizes: Sequence[int], rows: Rows) -> Plan:
         has_rows = columns[0] is ROW_NUMBERS or self._view == STORED_ROWS
         spans = [self._spans(column, rows) for column in columns if column is not ROW_NUMBERS]
-        return _Plan(batch_sizes, spans, self._view.row_numbers(rows) if has_rows else None)
+        return Plan(batch_sizes, spans, self._view.row_numbers(rows) if has_rows else None)
 
     def _spans(self, column: FieldSpec, rows: Rows) -> Spans:
         spans = self._view.spans(self._fields.get(column.name, column), rows, self.locate)
@@ -113,7 +113,7 @@ class SpanSource:
             return spans._replace(counts=np.minimum(spans.counts, self._most_values[column.name]))
         return spans
 
-    def _plans(self, request: StreamRequest, run: Run) -> list[_Plan]:
+    def _plans(self, request: StreamRequest, run: Run) -> list[Plan]:
         """A run, cut into blocks. One long sample makes its whole batch large, so each batch is weighed."""
         batch_sizes = run.batch_sizes
         whole = self._plan(request.columns, batch_sizes, run.rows(request.sampling.sampler))
@@ -133,10 +133,10 @@ class SpanSource:
         for batches in _groups((row_bytes * batch_sizes).tolist(), most_bytes):
             part = slice(bounds[batches.start], bounds[batches.stop])
             rows = None if whole.rows is None else whole.rows[part]
-            plans.append(_Plan(batch_sizes[batches], [spans.of_rows(part) for spans in whole.spans], rows))
+            plans.append(Plan(batch_sizes[batches], [spans.of_rows(part) for spans in whole.spans], rows))
         return plans
 
-    def _read_task(self, plan: _Plan, delivery: Delivery) -> Callable[[], dict[int, Tensor]]:
+    def _read_task(self, plan: Plan, delivery: Delivery) -> Callable[[], dict[int, Tensor]]:
         """A task that reads the columns that pass through host memory, and gives them by their place in the plan."""
         tensors: dict[int, Tensor] = {}
         sent = []
@@ -157,25 +157,16 @@ class SpanSource:
 
         return task
 
-    def _layout(self, plan: _Plan, spans: Spans) -> tuple[FieldSpec, int]:
+    def _layout(self, plan: Plan, spans: Spans) -> tuple[FieldSpec, int]:
         """A column's tensor, as so many rows of a fixed shape."""
         if spans.sizes is not None:
             return spans.column, int(spans.counts.sum())
         return cast(FieldSpec, self._view.spec(spans.column)), sum(plan.batch_sizes)
 
     def _read(self, columns: Sequence[Spans], outs: Sequence[Bytes]) -> None:
-        attachment = self._route.attachment
-        if attachment is None or self._route.on_gpu:
-            self._route.endpoint.read_spans(self._description.ref, [spans[:3] for spans in columns], outs)
-            return
-        attachment.check()
-        segment = attachment.segment
-        for spans in columns:
-            segment.read_spans_ahead(spans.column.name, spans.starts, spans.counts)
-        for spans, out in zip(columns, outs, strict=True):
-            segment.take_spans(spans.column.name, spans.starts, spans.counts, out)
+        read_spans(self._route, self._description, columns, outs)
 
-    def _block(self, columns: Sequence[FieldSpec], plan: _Plan, tensors: dict[int, Tensor]) -> Block:
+    def _block(self, columns: Sequence[FieldSpec], plan: Plan, tensors: dict[int, Tensor]) -> Block:
         made: list[Tensor | Ragged] = []
         if columns[0] is ROW_NUMBERS:
             made.append(upload(torch.tensor(plan.rows, device=CPU), self._device))
@@ -198,7 +189,7 @@ class SpanSource:
             return Ragged(values, offsets[spans.firsts], sizes, shape, counts)
         return Ragged(values, offsets, sizes, shape)
 
-    def _gather_on_gpu(self, plan: _Plan, spans: Spans) -> Tensor:
+    def _gather_on_gpu(self, plan: Plan, spans: Spans) -> Tensor:
         assert self._route.attachment is not None
         segment, name = cast(GpuSegment, self._route.attachment.segment), spans.column.name
         column, count = self._layout(plan, spans)
@@ -209,6 +200,19 @@ class SpanSource:
         else:
             (values,) = segment.gather([name], span_index(spans.starts, spans.counts, self._device))
         return values.view(count, *column.shape)
+
+
+def read_spans(route: Route, description: Description, columns: Sequence[Spans], outs: Sequence[Bytes]) -> None:
+    """Into host memory, from one server or its mapping."""
+    if route.attachment is None or route.on_gpu:
+        route.endpoint.read_spans(description.ref, [spans[:3] for spans in columns], outs)
+        return
+    route.attachment.check()
+    segment = route.attachment.segment
+    for spans in columns:
+        segment.read_spans_ahead(spans.column.name, spans.starts, spans.counts)
+    for spans, out in zip(columns, outs, strict=True):
+        segment.take_spans(spans.column.name, spans.starts, spans.counts, out)
 
 
 def _groups(batch_bytes: list[int], most_bytes: int) -> Iterator[slice]:

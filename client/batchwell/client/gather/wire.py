@@ -22,7 +22,7 @@ from batchwell.protocol.schema import ROW_NUMBERS, FieldSpec
 from batchwell.protocol.segments import Bytes, Rows, as_rows
 from batchwell.v1 import batchwell_pb2 as pb
 
-_RUN_BYTES = 32 << 20
+RUN_BYTES = 32 << 20
 _RUNS_AHEAD = 1  # beside the one that is awaited, so that the link is busy while a request is on its way
 
 
@@ -38,7 +38,7 @@ class WireSource:
         return gather_through_host(columns, rows, self._device, self._fill)
 
     def blocks(self, request: StreamRequest) -> Iterator[Block]:
-        delivery, run_rows = delivery_to(self._device), _RUN_BYTES // max(request.row_bytes, 1)
+        delivery, run_rows = delivery_to(self._device), RUN_BYTES // max(request.row_bytes, 1)
         tasks = (
             fill_task(delivery, request, run.batch_sizes, functools.partial(self._fetch, request, run))
             for run in runs(request, most_epochs=1, most_rows=run_rows, first_rows=run_rows)

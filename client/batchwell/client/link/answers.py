@@ -16,6 +16,7 @@ from batchwell.v1 import batchwell_pb2 as pb
 
 # A replica whose machine is off never answers, and must not hold up every worker that starts.
 _SLOW_REPLICA_SECONDS = 1
+_MOST_FAILURES_LISTED = 8
 
 
 class Answer(NamedTuple):
@@ -33,6 +34,10 @@ class Answer(NamedTuple):
 
     def dataset(self, name: str) -> pb.DatasetInfo | None:
         return next((info for info in self.listing.datasets if info.name == name), None)
+
+    def part(self, name: str) -> pb.PartInfo | None:
+        info = self.dataset(name)
+        return info.part if info is not None and info.HasField("part") else None
 
     def describe(self, name: str | None) -> Description:
         names = [info.name for info in self.listing.datasets]
@@ -56,11 +61,26 @@ class Answer(NamedTuple):
         return None
 
 
-def ask_all(endpoints: Sequence[Endpoint], seconds: float, is_acceptable: Callable[[Answer], bool]) -> list[Answer]:
-    """The answers of the servers that are ready, in the order given. Raises Interrupted if there is none.
+class Outcomes(NamedTuple):
+    answers: list[Answer]  # of the servers that are ready, in the order given
+    failures: list[Interrupted]
+    is_any_down: bool  # which includes a server that was not waited for
 
-    Once an answer `is_acceptable`, the others get only a moment more.
-    """
+    def interruption(self, *causes: str) -> Interrupted:
+        kind = Loading if any(isinstance(failure, Loading) for failure in self.failures) else Interrupted
+        return kind("; ".join([*causes, *map(str, self.failures[:_MOST_FAILURES_LISTED])]))
+
+
+def ask_all(endpoints: Sequence[Endpoint], seconds: float, is_acceptable: Callable[[Answer], bool]) -> list[Answer]:
+    """The answers of `ask_each`. Raises Interrupted if there is none."""
+    outcomes = ask_each(endpoints, seconds, is_acceptable)
+    if not outcomes.answers:
+        raise outcomes.interruption()
+    return outcomes.answers
+
+
+def ask_each(endpoints: Sequence[Endpoint], seconds: float, is_acceptable: Callable[[Answer], bool]) -> Outcomes:
+    """Once an answer `is_acceptable`, the others get only a moment more."""
     finished: queue.SimpleQueue[Endpoint] = queue.SimpleQueue()  # written in C, so Ctrl-C cannot leave it locked
     tasks = {
         endpoint: background.submit(functools.partial(_ask, endpoint, seconds, finished)) for endpoint in endpoints
@@ -70,10 +90,9 @@ def ask_all(endpoints: Sequence[Endpoint], seconds: float, is_acceptable: Callab
             threads.wait_until(lambda: all(task.done() for task in tasks.values()), _SLOW_REPLICA_SECONDS)
             break
     outcomes = [task.result() for task in tasks.values() if task.done()]
-    if answers := [outcome for outcome in outcomes if isinstance(outcome, Answer)]:
-        return answers
-    kind = Loading if any(isinstance(outcome, Loading) for outcome in outcomes) else Interrupted
-    raise kind("; ".join(map(str, outcomes)))
+    answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
+    failures = [outcome for outcome in outcomes if isinstance(outcome, Interrupted)]
+    return Outcomes(answers, failures, len(answers) < len(tasks))
 
 
 def _ask(endpoint: Endpoint, seconds: float, finished: queue.SimpleQueue[Endpoint]) -> Answer | Interrupted:

@@ -186,6 +186,17 @@ def submit(task: Callable[[], T]) -> Task[T]:
     return _pool.submit(task)
 
 
+def all_at_once(functions: Iterable[Callable[[], T]]) -> list[T]:
+    """Their results. All have ended when the first error is raised, so that a retry never overlaps them."""
+    tasks = list(map(submit, functions))
+    try:
+        for index in range(len(tasks)):
+            tasks[index].wait()
+        return list(map(Task.result, tasks))
+    finally:
+        del tasks  # as in `Task.result`
+
+
 def ahead(tasks: Iterable[Callable[[], T]], depth: int) -> Iterator[T]:
     """The tasks' results in order, with the next `depth` tasks under way while the caller uses each.
 

@@ -147,7 +147,8 @@ def _open(address: str, tls: Tls | None) -> grpc.Channel:
         return _open_private(address, options)
     if tls is None:
         return grpc.insecure_channel(address, options)
-    return grpc.secure_channel(address, tls.credentials(), options)
+    authority = [("grpc.default_authority", tls.host)] if tls.host else []
+    return grpc.secure_channel(address, tls.credentials(), [*options, *authority])
 
 
 def _open_private(address: str, options: list[tuple[str, int]]) -> grpc.Channel:

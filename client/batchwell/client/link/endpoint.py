@@ -20,7 +20,7 @@ from batchwell.client.link.channels import Interrupted
 from batchwell.client.link.tls import Tls
 from batchwell.protocol import calls, limits
 from batchwell.protocol.errors import BatchwellError
-from batchwell.protocol.frames import Destinations, read_blocks, read_columns
+from batchwell.protocol.frames import Destinations, Scattered, read_blocks, read_columns
 from batchwell.protocol.names import Names, NamesInfo
 from batchwell.protocol.ownership import UNIX
 from batchwell.protocol.schema import FieldSpec
@@ -136,10 +136,16 @@ class Endpoint:
         self, dataset: pb.DatasetRef, fields: Sequence[FieldSpec], rows: Rows, outs: Sequence[Bytes] = ()
     ) -> Sequence[Bytes]:
         """Each field's bytes, of shape (rows, bytes in a row), in `outs` or else in new arrays."""
-        request = pb.ReadRowsRequest(dataset=dataset, rows=rows.tolist(), fields=[each.name for each in fields])
         outs = outs or [np.empty((len(rows), each.row_bytes), np.uint8) for each in fields]
-        self._blocks("ReadRows", request, fields, [len(rows)], lambda start, stop: outs)
+        self.read_rows_into(dataset, fields, rows, outs)
         return outs
+
+    def read_rows_into(
+        self, dataset: pb.DatasetRef, fields: Sequence[FieldSpec], rows: Rows, outs: Sequence[Bytes | Scattered]
+    ) -> None:
+        """The fields' bytes fill `outs` one after another."""
+        request = pb.ReadRowsRequest(dataset=dataset, rows=rows.tolist(), fields=[each.name for each in fields])
+        self._blocks("ReadRows", request, fields, [len(rows)], lambda start, stop: outs)
 
     def read_spans(self, dataset: pb.DatasetRef, columns: Sequence[_ColumnSpans], outs: Sequence[Bytes]) -> None:
         """Fill a C-contiguous array with each column's spans, end to end, by as few calls as the limits allow."""

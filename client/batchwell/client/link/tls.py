@@ -19,6 +19,7 @@ class Tls:
     ca: Path | None = None  # None: the usual public authorities
     cert: Path | None = None
     key: Path | None = None
+    host: str | None = None  # that the certificate must name, where the address is one of several that a name gave
 
     @classmethod
     def from_argument(cls, tls: TlsArgument) -> "Tls | None":
@@ -30,7 +31,8 @@ class Tls:
                 "tls must be True, the path of the authority's certificate, or for mutual TLS "
                 "{'ca': PATH, 'cert': PATH, 'key': PATH}."
             )
-        files = cls(**{name: Path(path).absolute() for name, path in paths.items()})
+        ca, cert, key = (Path(paths[name]).absolute() if name in paths else None for name in ("ca", "cert", "key"))
+        files = cls(ca, cert, key)
         files._check()
         return files
 

@@ -9,8 +9,10 @@ import numpy as np
 from batchwell.client.link.channels import Interrupted
 from batchwell.client.link.endpoint import Endpoint
 from batchwell.client.link.outage import DEFAULT_SECONDS, Outage
-from batchwell.client.link.remote import Remote, Route
+from batchwell.client.link.remote import Remote
+from batchwell.client.link.routes import Route
 from batchwell.client.rows.agreement import Described, joined_description, joined_view
+from batchwell.client.rows.part_layout import places_by_part
 from batchwell.client.rows.selection import Selection
 from batchwell.client.rows.spans import STORED_ROWS, View
 from batchwell.protocol.dtypes import DTYPES
@@ -108,10 +110,7 @@ class Joined:
 
     def pieces(self, rows: Rows) -> list[Piece]:
         served, own = self.locate(rows)
-        # NumPy sorts the narrowest integers by counting.
-        order = served.astype(np.min_scalar_type(len(self.served))).argsort(kind="stable")
-        groups = np.split(order, np.bincount(served).cumsum()[:-1])
-        return [Piece(index, places, own[places]) for index, places in enumerate(groups) if len(places)]
+        return [Piece(index, places, own[places]) for index, places in places_by_part(served)]
 
     def numbers(self, column: FieldSpec, rows: Rows) -> Rows:
         """What `PART` or `ROW` gives for these rows."""

@@ -42,6 +42,13 @@ def copy_spans(column: Bytes, starts: Rows, counts: Rows, out: Bytes) -> None:
         _copy_in_chunks(column, starts, counts, target)
 
 
+def put_rows(out: Bytes, places: Rows, rows: Bytes) -> None:
+    """`out[places] = rows`, which NumPy does quicker where a row is a single item."""
+    if width := out.shape[1]:
+        item = np.dtype(f"u{width}" if width in (1, 2, 4, 8) else f"V{width}")
+        out.view(item)[:, 0][places] = rows.view(item)[:, 0]
+
+
 def _copy_in_chunks(column: Bytes, starts: Rows, counts: Rows, target: Bytes) -> None:
     """Cover the spans with chunks of one size, which NumPy copies all at once. A span's last chunk overlaps another.
 
