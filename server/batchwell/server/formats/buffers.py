@@ -37,9 +37,9 @@ class OutputBuffer(ABC):
         """An array to fill with this region, stored when the `with` ends. It may have any strides."""
 
     def wants(self, region: Region) -> bool:
-        """False if these values would only be dropped, as a server drops those outside its part.
+        """Whether any of these values is kept. A server drops those outside its part.
 
-        A reader may skip such a region, and need not. It may leave out the trailing axes.
+        A reader may skip a region that is not wanted, and need not. The region may leave out its trailing axes.
         """
         return True
 

@@ -1,5 +1,6 @@
 """Vectors whose items are objects of their own length: strings, and HDF5's variable-length arrays."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from batchwell.protocol.segments.spans import offsets_of
 from batchwell.server.formats.buffers import BlockFunction, OutputBuffer
-from batchwell.server.formats.tiles import Region
+from batchwell.server.formats.tiles import Region, shape_of
 from batchwell.server.formats.varying import put_values, utf8
 
 # From a block and its first row, to each row's length and all their values end to end.
@@ -24,6 +25,10 @@ class ObjectRows:
 
     def sizes(self) -> NDArray[np.int64]:
         return np.diff(self._offsets)
+
+    def wants(self, region: Region, output: OutputBuffer) -> bool:
+        row = _first_row(region)
+        return output.row_filter(self._offsets)(row, row + math.prod(shape_of(region)))
 
     def store(self, region: Region, block: NDArray[Any], output: OutputBuffer) -> None:
         row = _first_row(region)

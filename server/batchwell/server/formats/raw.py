@@ -125,8 +125,12 @@ def _read(raw: RawArray, leaves: list[_Leaf], outputs: Mapping[str, OutputBuffer
             inner = whole(leaf.array.shape[len(region) :])
             outputs[leaf.array.name].put(region + inner, leaf.decode(values))
 
+    def wants(region: Region) -> bool:
+        pairs = ((leaf.objects, outputs[leaf.array.name]) for leaf in leaves)
+        return any(objects.wants(region, output) if objects else output.wants(region) for objects, output in pairs)
+
     order = range(len(raw.shape)) if leaves[0].objects else first.order
-    raw.read(ScanBuffer(store_members, raw.dtype, (axis for axis in order if axis < len(raw.shape))))
+    raw.read(ScanBuffer(store_members, raw.dtype, (axis for axis in order if axis < len(raw.shape)), wants))
 
 
 def _leaves(

@@ -83,7 +83,7 @@ class SampleWriter:
             self._pending_bytes += sample.nbytes
 
     def skip(self, count: int) -> None:
-        """Pass values that are stored in some other way."""
+        """Pass values that are stored in some other way, or not wanted."""
         self._flush()
         self._start += count
 

@@ -49,6 +49,10 @@ class _RowsBuffer(OutputBuffer):
         self._values, self._shape = values, shape
         self.order = tuple(range(len(shape)))
 
+    def wants(self, region: Region) -> bool:
+        row_size = math.prod(self._shape[1:])
+        return self._values.wants((slice(region[0].start * row_size, region[0].stop * row_size),))
+
     @contextmanager
     def block(self, region: Region) -> Iterator[NDArray[Any]]:
         first = int(np.ravel_multi_index([part.start for part in region], self._shape))

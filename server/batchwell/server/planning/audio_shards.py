@@ -60,6 +60,16 @@ class _Widening(OutputBuffer):
         self._is_scaled = own.dtype != wider.dtype
         self._offsets = offsets_of(own.varying.sizes())  # only mono is copied, and its lengths count its values
 
+    def wants(self, region: Region) -> bool:
+        if self._copies == 1:
+            return self._output.wants(region)
+        offsets = self._offsets  # each recording's copies lie together
+        first, end = (
+            offsets[offsets.searchsorted(region[0].start, "right") - 1],
+            offsets[offsets.searchsorted(region[0].stop)],
+        )
+        return self._output.wants((slice(int(first) * self._copies, int(end) * self._copies),))
+
     @contextmanager
     def block(self, region: Region) -> Iterator[NDArray[Any]]:
         values = np.empty(shape_of(region), self._dtype)

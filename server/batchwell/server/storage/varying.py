@@ -36,8 +36,8 @@ class ScatteringSink:
         self._offsets = extents.source_offsets
         rows = _samples_with(extents.offsets, wanted.start, wanted.stop)
         offsets = extents.offsets[rows.start : rows.stop + 1]
-        self._targets = np.full(len(self._offsets) - 1, -1)  # where each sample starts, if it is stored
-        self._targets[order[rows]] = offsets[:-1]
+        self._targets = np.full(len(self._offsets) - 1, -1)  # where each sample starts, if it has values to store
+        self._targets[order[rows]] = np.where(np.diff(offsets) > 0, offsets[:-1], -1)
         self._start, count = int(offsets[0]), int(offsets[-1] - offsets[0])
         is_held = count * dtype.itemsize <= min(len(offsets) * _SHORT_SAMPLE_BYTES, _MOST_HELD_BYTES)
         self._held = np.empty(count, dtype) if is_held else None

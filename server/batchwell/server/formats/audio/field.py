@@ -8,7 +8,7 @@ from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.errors import InputError
 from batchwell.protocol.segments.spans import offsets_of
 from batchwell.server.formats.audio.decoding import Audio, BadAudio, Header, decode
-from batchwell.server.formats.buffers import OutputBuffer
+from batchwell.server.formats.buffers import OutputBuffer, RowFilter
 from batchwell.server.formats.interface import Array, Unservable, Varying
 from batchwell.server.formats.varying import SampleWriter, put_values
 
@@ -50,12 +50,18 @@ class AudioField:
         varying = Varying(shape, lambda: lengths, sample_rate=self.sample_rate)
         self.array = Array(name, (len(headers),), dtype, varying=varying)
 
+    def row_filter(self, output: OutputBuffer) -> RowFilter:
+        return output.row_filter(self._offsets)
+
     def store(self, output: OutputBuffer, first_row: int, files: Iterable[Audio | None]) -> None:
-        """Decode the files of consecutive rows. Threads may store different rows at once."""
+        """Decode the wanted files of consecutive rows. Threads may store different rows at once."""
+        wants = self.row_filter(output)
         with SampleWriter(output, self._offsets[first_row]) as writer:
             for row, audio in enumerate(files, first_row):
                 try:
-                    if audio is not None and (header := self._headers[row]):
+                    if not wants(row, row + 1):
+                        writer.skip(int(self._offsets[row + 1] - self._offsets[row]))
+                    elif audio is not None and (header := self._headers[row]):
                         self._store_file(audio, header, int(self._offsets[row]), writer, output)
                 except BadAudio as error:
                     raise InputError(

@@ -66,6 +66,9 @@ class _OpenArray:
         return int(math.prod(self.dataset.chunks or [0]) * self.dataset.dtype.itemsize)
 
     def regions(self, output: OutputBuffer, overhang: float = 1) -> Iterator[Region]:
+        return output.wanted(self._tiles(output, overhang))
+
+    def _tiles(self, output: OutputBuffer, overhang: float) -> Iterator[Region]:
         shape, dtype = self.dataset.shape, self.dataset.dtype
         if isinstance(h5py.check_vlen_dtype(dtype), np.dtype):
             # Its chunks hold only references to the lists, which together are no larger than the file.

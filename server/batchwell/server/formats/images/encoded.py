@@ -35,7 +35,7 @@ def copy_files(survey: Survey, output: OutputBuffer) -> None:
     if files.paths:
         output.fill(read_block, tiles([int(offsets[-1])], 1), np.dtype(np.uint8))
     else:
-        in_parallel(put_run, files.runs(survey.lengths.tolist(), _RUN_BYTES, files.rows))
+        in_parallel(put_run, files.runs(output.row_filter(offsets), survey.lengths.tolist(), _RUN_BYTES, files.rows))
 
 
 def _read_files(paths: Sequence[str], edges: Sequence[int], block: memoryview) -> None:

@@ -103,7 +103,7 @@ class ImageField:
             with lock:
                 remarks.update(done.remarks)
 
-        decode_all(shard, pixels, sizes, store)
+        decode_all(shard, pixels, sizes, store, output.row_filter(None if layout == "fixed" else starts))
         messages.add_remarks(remarks, options, notes, warnings)
         if partly_grey:
             warnings.append(messages.partly_grey([shard.files.label(row) for row in sorted(partly_grey)]))

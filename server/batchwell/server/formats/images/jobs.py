@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from batchwell.protocol.errors import BatchwellError, InputError
 from batchwell.protocol.images.jpeg_damage import LostPixels
 from batchwell.protocol.images.pixels import RGB, Pixels
+from batchwell.server.formats.buffers import RowFilter, every_row
 from batchwell.server.formats.images import decoder
 from batchwell.server.formats.images.files import ImageFiles, Run
 from batchwell.server.formats.images.storing import choose_storage, pixel_bytes
@@ -35,7 +36,13 @@ class Decoded(NamedTuple):
     remarks: dict[str, int]  # how many images each applies to
 
 
-def decode_all(shard: Survey, pixels: Pixels | None, sizes: NDArray[np.int64], take: Callable[[Decoded], None]) -> None:
+def decode_all(
+    shard: Survey,
+    pixels: Pixels | None,
+    sizes: NDArray[np.int64],
+    take: Callable[[Decoded], None],
+    wants: RowFilter = every_row,
+) -> None:
     """Hand runs of images of these `sizes` to `take`, from several threads. With no `pixels`, only try them."""
     costs = shard.lengths + sizes.prod(axis=1) * (pixel_bytes(pixels.type) if pixels else 0)
     share = int(costs.sum()) // (8 * CORES)  # no core waits long for the last job
@@ -47,7 +54,7 @@ def decode_all(shard: Survey, pixels: Pixels | None, sizes: NDArray[np.int64], t
 
     # -S skips Python's start-up hooks.
     with contextlib.closing(ProcessPool(decoder.__file__, max(job_bytes, int(costs.max())), flags=("-S",))) as pool:
-        in_parallel(decode, shard.files.runs(costs.tolist(), job_bytes, _MOST_FILES_A_JOB))
+        in_parallel(decode, shard.files.runs(wants, costs.tolist(), job_bytes, _MOST_FILES_A_JOB))
 
 
 def find_undecodable(files: ImageFiles, options: ImageOptions | None = None) -> tuple[Survey, dict[int, str]]:

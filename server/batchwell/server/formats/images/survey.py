@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.protocol.images.pixels import Header, PixelType
+from batchwell.server.formats.buffers import every_row
 from batchwell.server.formats.images import headers
 from batchwell.server.formats.images.files import File, ImageFiles
 from batchwell.server.formats.process_pool import ProcessPool, WorkerDied
@@ -59,7 +60,7 @@ def survey(files: ImageFiles) -> Survey:
     rows: list[int] = []
 
     def contents() -> Iterator[File]:
-        for row, file in files.stream():
+        for row, file in files.stream(every_row):
             rows.append(row)
             yield file
 

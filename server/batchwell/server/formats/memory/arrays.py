@@ -56,7 +56,7 @@ def _sliced(name: str, shape: Any, dtype: np.dtype[Any], fetch: Callable[[Region
     """An array that is copied a tile at a time, so that none from a GPU is ever whole in host memory."""
 
     def read(output: OutputBuffer) -> None:
-        regions = tiles(shape, max(dtype.itemsize, 1), output.order)
+        regions = output.wanted(tiles(shape, max(dtype.itemsize, 1), output.order))
         in_parallel(lambda region: output.put(region, fetch(region)), regions)
 
     if dtype.name == "bfloat16":  # from ml_dtypes, as JAX uses

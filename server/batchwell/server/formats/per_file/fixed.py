@@ -26,7 +26,7 @@ def read_fixed(files: SampleFiles, outputs: Mapping[str, OutputBuffer]) -> None:
     row_bytes = sum(math.prod(files.shapes[name]) * files.models[name].dtype.itemsize for name in outputs)
     rows = len(files.paths)
     if row_bytes > BLOCK_BYTES:
-        in_parallel(lambda row: _read_file(files, files.paths[row], outputs, row), range(rows))
+        in_parallel(partial(_read_row, files, outputs), range(rows))
         return
     step = min(BLOCK_BYTES // max(row_bytes, 1), _MOST_FILES_A_BLOCK)
     blocks = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
@@ -38,7 +38,18 @@ def read_fixed(files: SampleFiles, outputs: Mapping[str, OutputBuffer]) -> None:
             read_block(block)
 
 
+def _wanting(outputs: Mapping[str, OutputBuffer], rows: slice) -> dict[str, OutputBuffer]:
+    return {name: output for name, output in outputs.items() if output.wants((rows,))}
+
+
+def _read_row(files: SampleFiles, outputs: Mapping[str, OutputBuffer], row: int) -> None:
+    if outputs := _wanting(outputs, slice(row, row + 1)):
+        _read_file(files, files.paths[row], outputs, row)
+
+
 def _read_block(files: SampleFiles, npy_header: bytes, outputs: Mapping[str, OutputBuffer], rows: slice) -> None:
+    if not (outputs := _wanting(outputs, rows)):
+        return
     paths = files.paths[rows]
     blocks = {name: np.empty((len(paths), *files.shapes[name]), files.models[name].dtype.carrier) for name in outputs}
     pending = plain_npy.read_alike(paths, npy_header, blocks[LONE_ARRAY]) if npy_header else range(len(paths))

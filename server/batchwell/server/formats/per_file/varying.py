@@ -47,7 +47,8 @@ def measure_text(files: SampleFiles, name: str) -> NDArray[np.int64]:
 def read_varying(files: SampleFiles, wanted: Mapping[str, Samples], outputs: Mapping[str, OutputBuffer]) -> None:
     """Both mappings have the buffers' keys."""
     offsets = {key: offsets_of([math.prod(shape) for shape in each.shapes]) for key, each in wanted.items()}
-    rows, names = len(files.paths), [each.name for each in wanted.values()]
+    wants = {key: outputs[key].row_filter(offsets[key]) for key in wanted}
+    rows = len(files.paths)
     row_bytes = sum(int(offsets[key][-1]) * each.dtype.itemsize for key, each in wanted.items()) // rows
     step = max(BLOCK_BYTES // row_bytes, 1) if row_bytes >= PARALLEL_ROW_BYTES else rows
 
@@ -55,10 +56,15 @@ def read_varying(files: SampleFiles, wanted: Mapping[str, Samples], outputs: Map
         with ExitStack() as stack:
             writers = {key: stack.enter_context(SampleWriter(outputs[key], offsets[key][first])) for key in wanted}
             for row in range(first, min(first + step, rows)):
-                samples = {key: np.empty(each.shapes[row], each.dtype) for key, each in wanted.items()}
-                _read_file(files, files.paths[row], names, samples)
-                for key, sample in samples.items():
-                    writers[key].write(sample)
+                keys = [key for key in wanted if wants[key](row, row + 1)]
+                samples = {key: np.empty(wanted[key].shapes[row], wanted[key].dtype) for key in keys}
+                if samples:
+                    _read_file(files, files.paths[row], [wanted[key].name for key in keys], samples)
+                for key, writer in writers.items():
+                    if key in samples:
+                        writer.write(samples[key])
+                    else:
+                        writer.skip(math.prod(wanted[key].shapes[row]))
 
     in_parallel(read_rows, range(0, rows, step))
 

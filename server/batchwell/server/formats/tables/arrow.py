@@ -1,8 +1,10 @@
 """Arrow's file format, which is also Feather 2, and its stream format, which Hugging Face datasets save."""
 
+import itertools
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,17 +24,15 @@ def describe(path: Path, options: ReadOptions) -> Contents:
 
 
 def open_table(path: Path) -> Table:
-    with _open(path) as (schema, batches):  # mapped, so only headers are read unless they are compressed
-        rows = sum(batch.num_rows for batch in batches)
+    schema, readers = _open(path)  # mapped, so only headers are read unless they are compressed
+    edges = [0, *itertools.accumulate(read().num_rows for read in readers)]
 
     def parts(columns: Sequence[str]) -> Iterator[Part]:
-        start = 0
-        with _open(path) as (_, batches):
-            for batch in batches:
-                yield start, _pieces(batch.select(columns))
-                start += batch.num_rows
+        # The file may have changed, which the table notices as rows that are missing.
+        for start, read in zip(edges[:-1], _open(path)[1], strict=False):
+            yield start, _pieces(read, columns)
 
-    table = Table(path, schema, rows, parts)
+    table = Table(path, schema, edges[-1], parts, edges=edges)
     with path.open("rb") as file:
         file.seek(-len(_END_OF_STREAM), os.SEEK_END)
         if not file.read().endswith((_END_OF_STREAM, _SIGNATURE)):
@@ -40,16 +40,25 @@ def open_table(path: Path) -> Table:
     return table
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
-    with pa.memory_map(bytes(path)) as file:
-        is_stream = file.read(len(_SIGNATURE)) != _SIGNATURE
-        file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        yield reader.schema, reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+def _open(path: Path) -> tuple[pa.Schema, Iterator[Callable[[], pa.RecordBatch]]]:
+    """A function for each batch, so that one can be passed over. The mapping ends with the last of them."""
+    file = pa.memory_map(bytes(path))
+    is_stream = file.read(len(_SIGNATURE)) != _SIGNATURE
+    file.seek(0)
+    if is_stream:
+        stream = pa.ipc.open_stream(file)
+        return stream.schema, (partial(batch.slice, 0) for batch in stream)
+    reader, lock = pa.ipc.open_file(file), threading.Lock()
+
+    def read(index: int) -> pa.RecordBatch:
+        with lock:
+            return reader.get_batch(index)
+
+    return reader.schema, (partial(read, index) for index in range(reader.num_record_batches))
 
 
-def _pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def _pieces(read: Callable[[], pa.RecordBatch], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    batch = read().select(columns)
     batch.validate(full=True)  # Arrow trusts the offsets in a file, and bad ones would crash it
     rows = max(1, batch.num_rows * BLOCK_BYTES // max(batch.nbytes, 1))
     for start in range(0, batch.num_rows, rows):

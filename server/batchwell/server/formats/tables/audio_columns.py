@@ -42,7 +42,7 @@ def with_audio(contents: Contents, table: Table, name: str, stated_rate: int | N
         if others := {each: output for each, output in outputs.items() if each != name}:
             contents.read(others)
         if name in outputs:
-            table.for_each_batch([name], store)
+            table.for_each_wanted_batch([(name, field.row_filter(outputs[name]))], store)
 
     return replace(contents, arrays=[*contents.arrays, field.array], read=read, left_out=left_out)
 

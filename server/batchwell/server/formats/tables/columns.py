@@ -18,7 +18,7 @@ from batchwell.server.formats.interface import MISSING_CLASS, Array, Contents
 from batchwell.server.formats.tables.class_labels import audio_rates, label_readers
 from batchwell.server.formats.tables.column_types import NO_VALUES, UNKNOWN, Column, Ragged, flatten, leaves
 from batchwell.server.formats.tables.lists import Lists, measure_lists
-from batchwell.server.formats.tables.table import Table, roots_of
+from batchwell.server.formats.tables.table import Table
 from batchwell.server.formats.tables.text_classes import TextClasses
 from batchwell.server.formats.tables.texts import Texts
 from batchwell.server.formats.tiles import tiles
@@ -140,9 +140,14 @@ def _read(
     outputs: Mapping[str, OutputBuffer],
 ) -> None:
     names = {each.name: pa.array(classes.of(each.name), pa.large_string()) for each in columns if each.is_text}
+    wants = {
+        each.name: outputs[each.name].row_filter(lists[each.name].offsets if each.varies else None) for each in columns
+    }
 
     def store(start: int, batch: pa.RecordBatch) -> None:
         for column in columns:
+            if not wants[column.name](start, start + batch.num_rows):
+                continue
             try:
                 values = flatten(column, batch, start)
             except Ragged as ragged:
@@ -163,7 +168,7 @@ def _read(
             for rows, *rest in tiles(block.shape, block.itemsize):
                 output.put((slice(start + rows.start, start + rows.stop), *rest), block[rows, *rest])
 
-    table.for_each_batch(roots_of(columns), store)
+    table.for_each_wanted_batch([(column.path[0], wants[column.name]) for column in columns], store)
 
 
 def _to_numpy(table: Table, column: Column, values: pa.Array) -> NDArray[Any]:

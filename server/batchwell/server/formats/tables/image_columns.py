@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from batchwell.protocol.dtypes import DTYPES
 from batchwell.protocol.images.decoding import SIGNATURE_BYTES, is_image
+from batchwell.protocol.segments.spans import offsets_of
+from batchwell.server.formats.buffers import RowFilter, every_row
 from batchwell.server.formats.images.files import ImageFiles
 from batchwell.server.formats.images.jobs import find_undecodable
 from batchwell.server.formats.images.messages import skipped
@@ -53,7 +55,8 @@ def without_bad_images(table: Table) -> Table:
         for start, batches in table.parts(names):
             yield int(is_kept[:start].sum()), filtered(start, batches)
 
-    return replace(table, rows=table.rows - len(causes), parts=parts, counts={})
+    edges = offsets_of(is_kept)[list(table.edges)].tolist()
+    return replace(table, rows=table.rows - len(causes), parts=parts, counts={}, edges=edges)
 
 
 def _image_columns(table: Table) -> dict[str, ImageFiles]:
@@ -70,16 +73,12 @@ def _label(table: Table, name: str, row: int) -> str:
     return f"{table.path}: {name!r} in row {row:,}"
 
 
-def _contents(table: Table, name: str) -> Iterator[tuple[int, bytes]]:
+def _contents(table: Table, name: str, wants: RowFilter = every_row) -> Iterator[tuple[int, bytes]]:
     """A row without bytes counts as an empty file. The path that it may have instead is never opened."""
-    row = 0
-    for _, batches in table.parts([name]):
-        for batch in batches:
-            column = batch.column(name)
-            if row + len(column) > table.rows:
-                raise table.inconsistent()
-            for cell in pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column:
+    for start, batch in table.wanted_batches(name, wants):
+        column = batch.column(name)
+        for row, cell in enumerate(
+            pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column, start
+        ):
+            if wants(row, row + 1):
                 yield row, cell.as_py() or b""
-                row += 1
-    if row != table.rows:
-        raise table.inconsistent()

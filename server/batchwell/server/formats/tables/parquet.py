@@ -1,5 +1,6 @@
 """Parquet. Planning reads the footer, the text columns, and the first rows of lists."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def describe(path: Path, options: ReadOptions) -> Contents:
                 yield start, batches(index, columns, int96_unit)
             start += group.num_rows
 
-    table = Table(path, schema, sum(group.num_rows for group in groups), parts, dict(_counts(schema, groups)))
+    edges = [0, *itertools.accumulate(group.num_rows for group in groups)]
+    table = Table(path, schema, edges[-1], parts, dict(_counts(schema, groups)), edges=edges)
     if int96_columns := list(_int96_columns(schema, metadata)):
         table = with_sound_int96(table, int96_columns, parts, metadata.created_by or "")
     return describe_with_images(table, options)

@@ -35,5 +35,8 @@ def describe(path: Path, options: ReadOptions) -> Contents:
             offset += table.rows
 
     warnings = [warning for table in tables for warning in table.warnings]
-    whole = Table(path, tables[0].schema, sum(table.rows for table in tables), parts, warnings=warnings)
+    edges = [0]
+    for table in tables:
+        edges += [edges[-1] + edge for edge in table.edges[1:]]
+    whole = Table(path, tables[0].schema, edges[-1], parts, warnings=warnings, edges=edges)
     return replace(describe_with_images(whole, options), files=tuple(files))

@@ -1,6 +1,7 @@
 """What the reader of a table format provides: a schema, and batches of Arrow columns."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +9,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.formats.buffers import RowFilter, every_row
 from batchwell.server.formats.tables.column_types import Column
 from batchwell.server.parallel import in_parallel
 
 Part = tuple[int, Iterator[pa.RecordBatch]]  # a first row, and batches that are read lazily
+Visit = Callable[[int, pa.RecordBatch], None]
+Filters = Sequence[tuple[str, RowFilter]]  # the rows that are wanted of each column, which may be named several times
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Table:
     why_not_numbers: Mapping[str, str] = field(default_factory=dict)
     zero_padded: Collection[str] = ()
     strings_are_text: bool = False
+    # Where a part can be passed over without reading it: each one's first row, and then `rows`.
+    edges: Sequence[int] = ()
 
     @classmethod
     def in_memory(cls, label: str, table: pa.Table) -> "Table":
@@ -44,21 +50,59 @@ class Table:
         for part in self.parts(roots_of(columns)):
             yield from _numbered_batches(part)
 
-    def for_each_batch(self, names: Sequence[str], visit: Callable[[int, pa.RecordBatch], None]) -> None:
+    def for_each_batch(self, names: Sequence[str], visit: Visit) -> None:
         """Call `visit` with each batch of these columns and its first row, on every core. Each row comes once."""
+        self.for_each_wanted_batch([(name, every_row) for name in names], visit)
+
+    def for_each_wanted_batch(self, filters: Filters, visit: Visit) -> None:
+        """Likewise, but a batch may lack the columns that want none of its rows, or be left out."""
         spans: list[tuple[int, int]] = []
 
         def visit_part(part: Part) -> None:
-            for start, batch in _numbered_batches(part):
-                if start + batch.num_rows > self.rows:
-                    raise self.inconsistent()
-                spans.append((start, start + batch.num_rows))
+            for start, batch in self._checked_batches(part, filters, spans):
                 visit(start, batch)
 
-        if names:
-            in_parallel(visit_part, self.parts(names))
-            edges = [0, *itertools.chain.from_iterable(sorted(spans)), self.rows]
-            if edges[::2] != edges[1::2]:
+        if filters:
+            in_parallel(visit_part, self._wanted_parts(filters))
+            self._check_coverage(spans, filters)
+
+    def wanted_batches(self, name: str, wants: RowFilter) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Of one column, in order and on this thread."""
+        filters = [(name, wants)]
+        spans: list[tuple[int, int]] = []
+        for part in self._wanted_parts(filters):
+            yield from self._checked_batches(part, filters, spans)
+        self._check_coverage(spans, filters)
+
+    def _checked_batches(
+        self, part: Part, filters: Filters, spans: list[tuple[int, int]]
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """The wanted ones. `spans` gains the rows of all that were read."""
+        for start, batch in _numbered_batches(part):
+            if (stop := start + batch.num_rows) > self.rows:
+                raise self.inconsistent()
+            spans.append((start, stop))
+            if _is_wanted(filters, start, stop):
+                yield start, batch
+
+    def _wanted_parts(self, filters: Filters) -> Iterator[Part]:
+        """Columns differ in the rows that they want, so each part has only those that want some of its own."""
+        if not self.edges:
+            yield from self.parts(list(dict.fromkeys(name for name, _ in filters)))
+            return
+        spans_by_names: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)
+        for start, stop in itertools.pairwise(self.edges):
+            if start < stop and (names := dict.fromkeys(name for name, wants in filters if wants(start, stop))):
+                spans_by_names[tuple(names)][start] = stop
+        for columns, stops in spans_by_names.items():
+            for start, batches in self.parts(list(columns)):
+                if start in stops:
+                    yield start, _while_wanted(batches, start, stops[start], filters)
+
+    def _check_coverage(self, spans: Sequence[tuple[int, int]], filters: Filters) -> None:
+        edges = [0, *itertools.chain.from_iterable(sorted(spans)), self.rows]
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):  # the gaps
+            if start > stop or (start < stop and _is_wanted(filters, start, stop)):
                 raise self.inconsistent()
 
     def inconsistent(self) -> InputError:
@@ -77,3 +121,17 @@ def _numbered_batches(part: Part) -> Iterator[tuple[int, pa.RecordBatch]]:
         if batch.num_rows:
             yield start, batch
         start += batch.num_rows
+
+
+def _is_wanted(filters: Filters, start: int, stop: int) -> bool:
+    return any(wants(start, stop) for _, wants in filters)
+
+
+def _while_wanted(
+    batches: Iterator[pa.RecordBatch], start: int, stop: int, filters: Filters
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield batch
+        start += batch.num_rows
+        if start < stop and not _is_wanted(filters, start, stop):
+            return

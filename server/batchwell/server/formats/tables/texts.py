@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from batchwell.protocol.segments.spans import offsets_of
-from batchwell.server.formats.buffers import OutputBuffer
+from batchwell.server.formats.buffers import OutputBuffer, RowFilter, every_row
 from batchwell.server.formats.interface import Array, Unservable, text_array, text_key
 from batchwell.server.formats.tables.column_types import Column, flatten, leaves
-from batchwell.server.formats.tables.table import Table, roots_of
+from batchwell.server.formats.tables.table import Table
 from batchwell.server.formats.varying import put_values, utf8
 
 
@@ -45,7 +45,9 @@ class Texts:
                 raise self._table.inconsistent()
             put_values(outputs[text_key(column.name)], int(expected[0]), content)
 
-        self._visit(columns, store)
+        self._visit(
+            [(each, outputs[text_key(each.name)].row_filter(self._offsets[each.name])) for each in columns], store
+        )
 
     def _sizes(self, name: str) -> NDArray[np.int64]:
         if name not in self._offsets:
@@ -72,15 +74,18 @@ class Texts:
                 if fault and fault[0] <= self._faults.get(column.name, fault)[0]:
                     self._faults[column.name] = fault
 
-        self._visit(columns, measure)
+        self._visit([(column, every_row) for column in columns], measure)
         self._offsets |= {name: offsets_of(each) for name, each in sizes.items()}
 
-    def _visit(self, columns: Sequence[Column], visit: Callable[[Column, int, pa.Array], None]) -> None:
+    def _visit(
+        self, columns: Sequence[tuple[Column, RowFilter]], visit: Callable[[Column, int, pa.Array], None]
+    ) -> None:
         def visit_batch(start: int, batch: pa.RecordBatch) -> None:
-            for column in columns:
-                visit(column, start, flatten(column, batch, start).cast(pa.large_string()))
+            for column, wants in columns:
+                if wants(start, start + batch.num_rows):
+                    visit(column, start, flatten(column, batch, start).cast(pa.large_string()))
 
-        self._cells.for_each_batch(roots_of(columns), visit_batch)
+        self._cells.for_each_wanted_batch([(column.path[0], wants) for column, wants in columns], visit_batch)
 
 
 def _content(cells: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Self, cast
 
 from batchwell.protocol.errors import InputError
+from batchwell.server.formats.buffers import RowFilter
 from batchwell.server.formats.flat import is_gzipped
 
 MOST_MEMBER_BYTES = 2 << 30
@@ -57,11 +58,12 @@ def read(stream: IO[bytes], member: Member) -> bytes:
     return content
 
 
-def contents(path: Path, wanted: Sequence[Member]) -> Iterator[tuple[int, bytes]]:
-    """Each member's index and content, in the archive's order, since gzip cannot go back."""
+def contents(path: Path, listed: Sequence[Member], wants: RowFilter) -> Iterator[tuple[int, bytes]]:
+    """Each wanted member's index and content, in the archive's order, since gzip cannot go back."""
     with open_archive(path) as stream:
-        for index in sorted(range(len(wanted)), key=lambda index: wanted[index].offset):
-            yield index, read(stream, wanted[index])
+        for index in sorted(range(len(listed)), key=lambda index: listed[index].offset):
+            if wants(index, index + 1):
+                yield index, read(stream, listed[index])
 
 
 def _problem(info: tarfile.TarInfo) -> str:

@@ -61,7 +61,8 @@ def describe_audio(path: Path, name: str, parts: Sequence[Part]) -> Contents:
         raise InputError(f"{path}: {reason}") from None
 
     def read(outputs: Mapping[str, OutputBuffer]) -> None:
-        in_parallel(lambda item: field.store(outputs[name], item[0], [item[1]]), archive.contents(path, members))
+        files = archive.contents(path, members, field.row_filter(outputs[name]))
+        in_parallel(lambda item: field.store(outputs[name], item[0], [item[1]]), files)
 
     return Contents([field.array], read, warnings=field.warnings)
 
@@ -90,7 +91,8 @@ def describe_arrays(path: Path, name: str, parts: Sequence[Part]) -> Contents:
     offsets = offsets_of(list(map(math.prod, shapes)))
 
     def read(outputs: Mapping[str, OutputBuffer]) -> None:
-        for row, content in archive.contents(path, members):
+        wants = outputs[name].row_filter(offsets if array.varying else None)
+        for row, content in archive.contents(path, members, wants):
             if not (header := headers[row]).nbytes:
                 continue
             values = np.ndarray(

@@ -30,7 +30,7 @@ def read(array: Any, output: OutputBuffer) -> None:
     # Reading part of a shard takes a request for each chunk in it.
     has_small_shards = array.shards and math.prod(array.shards) * item_bytes <= BLOCK_BYTES
     unit = array.shards if has_small_shards else array.chunks
-    regions = tiles(array.shape, item_bytes, output.order, chunk=unit, limit=limit)
+    regions = output.wanted(tiles(array.shape, item_bytes, output.order, chunk=unit, limit=limit))
     if decode := chunk_decoder(array):
         in_parallel(partial(_read_chunk_files, array, decode, output), regions)
     else:
