@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 RUNS = 5
 
 
@@ -32,6 +34,10 @@ def rows_per_second(loader: Iterable[Any], seconds: float = 1.0, finish: Callabl
             rows += batch[0].shape[0]
     finish()
     return rows / (time.perf_counter() - start)
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def machine() -> dict[str, Any]:

@@ -25,7 +25,7 @@ def why_not():
 
 
 class Node:
-    def __init__(self, ip, hosts, folder, stack):
+    def __init__(self, ip, folder, stack):
         self.ip, self._folder, self._stack = ip, folder, stack
         holder = subprocess.Popen(
             [*_UNSHARE, "sh", "-c", "echo; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -38,16 +38,20 @@ class Node:
         sockets.mkdir(exist_ok=True)
         self.run("mount", "-t", "tmpfs", "tmpfs", sockets)
         self._replace("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
-        self._replace("/etc/hosts", "".join(f"{address} {name}\n" for name, address in hosts.items()))
+        self._hosts = self._replace("/etc/hosts", "127.0.0.1 localhost\n")
         self._env = {"BATCHWELL_SOCKET_DIR": str(sockets), "BATCHWELL_TOKEN": "a-token"}
 
     def run(self, *command):
         subprocess.run([*self._enter, *map(str, command)], check=True)
 
-    def serve(self, *arguments):
-        """A server that listens as the image's does. It may still be loading."""
+    def set_hosts(self, hosts):
+        """Pairs of a name and an address. Several for one name take RESOLV_MULTI=on."""
+        self._hosts.write_text("".join(f"{ip} {name}\n" for name, ip in [("localhost", "127.0.0.1"), *hosts]))
+
+    def serve(self, *arguments, listen="0.0.0.0:50051"):
+        """A server that by default listens as the image's does. It may still be loading."""
         command = [*self._enter, *BATCHWELL]
-        server = ServerProcess(*arguments, listen="0.0.0.0:50051", env=self._env, command=command, wait=False)
+        server = ServerProcess(*arguments, listen=listen, env=self._env, command=command, wait=False)
         return self._stack.enter_context(server)
 
     def start(self, *command, env):
@@ -64,22 +68,30 @@ class Node:
         file = self._folder / f"{self.ip}-{os.path.basename(path)}"
         file.write_text(text)
         self.run("mount", "--bind", file, path)
+        return file
+
+
+@contextlib.contextmanager
+def network_of(folder, ips):
+    """Nodes on one switch, with no route to anywhere else."""
+    with contextlib.ExitStack() as stack:
+        switch, *nodes = (Node(ip, folder, stack) for ip in ("switch", *ips))
+        switch.run("ip", "link", "add", "switch", "up", "type", "bridge")
+        for number, node in enumerate(nodes):
+            port = "ip", "link", "add", f"port{number}", "master", "switch", "up"
+            switch.run(*port, "type", "veth", "peer", "name", "eth0", "netns", node.pid)
+            node.run("ip", "address", "add", f"{node.ip}/24", "dev", "eth0")
+            for link in ("lo", "eth0"):
+                node.run("ip", "link", "set", link, "up")
+        yield nodes
 
 
 @contextlib.contextmanager
 def two_nodes(folder):
-    """Joined by one link, with no route to anywhere else. They know the names that the manifests give."""
-    ips = ["10.213.0.1", "10.213.0.2"]
-    with contextlib.ExitStack() as stack:
-        nodes = []
-        for own, other in (ips, ips[::-1]):
-            hosts = {"localhost": "127.0.0.1", "trainer-0.trainer": ips[0], "batchwell-local": own, "batchwell": other}
-            nodes.append(Node(own, hosts, folder, stack))
-        nodes[0].run("ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", nodes[1].pid)
-        for node in nodes:
-            node.run("ip", "address", "add", f"{node.ip}/24", "dev", "eth0")
-            for link in ("lo", "eth0"):
-                node.run("ip", "link", "set", link, "up")
+    """They know the names that the manifests give."""
+    with network_of(folder, ["10.213.0.1", "10.213.0.2"]) as nodes:
+        for own, other in (nodes, nodes[::-1]):
+            own.set_hosts([("trainer-0.trainer", nodes[0].ip), ("batchwell-local", own.ip), ("batchwell", other.ip)])
         yield nodes
 
 

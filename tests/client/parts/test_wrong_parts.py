@@ -66,7 +66,9 @@ def test_a_missing_part_is_named(cluster):
 
 def test_a_part_that_is_doubled_in_anothers_place_is_named_at_once(cluster):
     again = cluster[1].replace("127.0.0.1", "localhost")
-    with pytest.raises(bw.BatchwellError, match=f"missing part 2/3, and part 1/3 is doubled, on {cluster[1]} and {again}"):
+    with pytest.raises(
+        bw.BatchwellError, match=f"missing part 2/3, and part 1/3 is doubled, on {cluster[1]} and {again}"
+    ):
         bw.connect([*cluster[:2], again], "rows", timeout=600)
 
 
