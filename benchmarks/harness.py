@@ -9,9 +9,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
+if TYPE_CHECKING:  # a machine with a card may lack it
+    import psutil
 
 RUNS = 5
 
@@ -36,7 +37,7 @@ def rows_per_second(loader: Iterable[Any], seconds: float = 1.0, finish: Callabl
     return rows / (time.perf_counter() - start)
 
 
-def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+def cpu_seconds(processes: Iterable["psutil.Process"]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 

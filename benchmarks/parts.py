@@ -1,4 +1,4 @@
-"""Three parts by the wire beside one server by the wire, for each CPU second of the trainer and the servers together."""
+"""Three parts by the wire beside one server by the wire, for each CPU second of the trainer and all servers."""
 
 import contextlib
 import functools
