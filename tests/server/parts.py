@@ -1,6 +1,5 @@
 """Storing a dataset whole and in parts, and checking that a trainer could join the parts into the whole."""
 
-import itertools
 from contextlib import ExitStack
 
 import numpy as np
@@ -62,5 +61,4 @@ def _check_hashes(whole, parts):
     assert fingerprints_of(whole.schema, digests) == (whole.fingerprint, whole.varying_fingerprint)
     infos = [part.description.part for part in parts]
     assert len({info.source_hash for info in infos}) == 1
-    assert all(info.next_hash == following.first_hash for info, following in itertools.pairwise(infos))
-    assert infos[-1].next_hash == ""
+    assert all(infos[other].overlaps[info.index] == each for info in infos for other, each in info.overlaps.items())

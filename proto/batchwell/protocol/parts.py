@@ -1,5 +1,6 @@
 """A dataset that is spread over several servers, each with one of its consecutive parts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from batchwell.protocol.errors import ProtocolError
@@ -18,8 +19,7 @@ class PartInfo:
     count: int
     total_rows: int
     source_hash: str
-    first_hash: str
-    next_hash: str
+    overlaps: Mapping[int, str]
 
     def __str__(self) -> str:
         return f"part {self.index}/{self.count}"
@@ -34,7 +34,9 @@ class PartInfo:
 
     @classmethod
     def from_proto(cls, info: pb.PartInfo, rows: int) -> "PartInfo":
-        part = cls(info.index, info.count, info.total_rows, info.source_hash, info.first_hash, info.next_hash)
+        part = cls(info.index, info.count, info.total_rows, info.source_hash, dict(info.overlaps))
         if not (part.index < part.count <= part.total_rows < 2**58 and len(part.rows) == rows):
             raise ProtocolError(f"The server describes {rows:,} rows as {part} of {part.total_rows:,}.")
+        if max(part.overlaps, default=0) >= part.count:
+            raise ProtocolError(f"The server of {part} describes an overlap with part {max(part.overlaps)}.")
         return part

@@ -244,12 +244,27 @@ class PartInfo(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OverlapsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     INDEX_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     TOTAL_ROWS_FIELD_NUMBER: builtins.int
     SOURCE_HASH_FIELD_NUMBER: builtins.int
-    FIRST_HASH_FIELD_NUMBER: builtins.int
-    NEXT_HASH_FIELD_NUMBER: builtins.int
+    OVERLAPS_FIELD_NUMBER: builtins.int
     index: builtins.int
     count: builtins.int
     total_rows: builtins.int
@@ -257,10 +272,12 @@ class PartInfo(google.protobuf.message.Message):
     """Of what each server knows of the whole without reading it: its schema, its samples' names and sizes, and the
     bytes in its files. It is equal for all parts of a dataset, wherever their files lie.
     """
-    first_hash: builtins.str
-    """Of this part's first values in each field, up to 64 KiB of each."""
-    next_hash: builtins.str
-    """The next part's `first_hash`, as this server read it. Empty for the last part."""
+    @property
+    def overlaps(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """A server also reads a little past its part's end, which includes all that its digests cover. By the index of each
+        other part whose server read some of the same bytes, this is a hash of those. Both must give the same.
+        """
+
     def __init__(
         self,
         *,
@@ -268,10 +285,9 @@ class PartInfo(google.protobuf.message.Message):
         count: builtins.int = ...,
         total_rows: builtins.int = ...,
         source_hash: builtins.str = ...,
-        first_hash: builtins.str = ...,
-        next_hash: builtins.str = ...,
+        overlaps: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "first_hash", b"first_hash", "index", b"index", "next_hash", b"next_hash", "source_hash", b"source_hash", "total_rows", b"total_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "index", b"index", "overlaps", b"overlaps", "source_hash", b"source_hash", "total_rows", b"total_rows"]) -> None: ...
 
 global___PartInfo = PartInfo
 

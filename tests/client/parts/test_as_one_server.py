@@ -1,5 +1,6 @@
 """A dataset in parts gives what one server of the whole gives."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -17,11 +18,11 @@ STREAMS = {
     "a rank of a split": lambda data: data.split(0.7, 0.3, stratify="kind")[0].batches(9, FIXED, rank=1, world_size=4),
     "weights": lambda data: data.batches(100, FIXED, weights=bw.Balanced("kind"), seed=3),
     "varying": lambda data: data.batches(100, ("y", "grid", *PADDED)),
-    "a subset of varying": lambda data: data.subset([1000, 332, 333, 0, 666, 667]).batches(4, ("grid", *PADDED)),
+    "a subset of varying": lambda data: data.subset([1000, 332, 333, 0, 666, 667]).batches(2, ("grid", *PADDED)),
     "buckets": lambda data: data.batches(50, PADDED, bucket_by="tokens", bucket_rows=300),
     "buckets of fixed": lambda data: data.batches(50, FIXED, bucket_by="tokens", bucket_rows=300),
     "windows": lambda data: data.windows(5, within="episode").batches(100, ("y", *PADDED)),
-    "windows over all parts": lambda data: data.windows(700, 100).batches(3, "y"),
+    "windows over all parts": lambda data: data.windows(700, 100).batches(1, "y"),
     "packs": lambda data: data.packed("tokens", 64).batches(30, PADDED),
     "concatenated packs": lambda data: data.packed("tokens", 64, "concatenate").batches(30, PADDED),
     "a mixture": lambda data: bw.mix({"a": data, "b": data.subset(range(300, 700))}).batches(100, ("y", bw.PART)),
@@ -53,9 +54,9 @@ def test_batches_are_equal_and_a_state_moves_both_ways(both, kind):
     expected = [*expected, *expected]
     for first, second in (whole, parts), (parts, whole):
         stream, resumed = STREAMS[kind](first), STREAMS[kind](second)
-        batch = next(iter(stream))
+        taken = list(itertools.islice(stream, 2))  # a single one would be a peek
         resumed.load_state_dict(stream.state_dict())
-        assert_equal([batch, *resumed, *resumed], expected)
+        assert_equal([*taken, *resumed, *resumed], expected)
 
 
 def test_reading_and_indexing(both):

@@ -8,7 +8,8 @@ import pytest
 import batchwell as bw
 from tests.support import free_address, numbered
 
-ROWS = 90_000
+ROWS = 150_000  # "x" has pieces of 65,536 rows, and "y" of 131,072
+UNSHARED_ROW = 70_000  # only part 1/3 reads its "x"
 
 
 def changed(row):
@@ -20,8 +21,8 @@ def changed(row):
 ODD = {  # what the odd server holds as part 1/3, and what `connect` then says
     "rows": (numbered(ROWS + 1), "is not of the same dataset as .*: it has another number of rows"),
     "types": ({**numbered(ROWS), "y": np.arange(ROWS, dtype=np.int32)}, "its field 'y' is missing, extra, or of"),
-    "values": ({name: -values for name, values in numbered(ROWS).items()}, "has other values than the servers of its"),
-    "start": (changed(ROWS // 3), "read different values where their parts meet"),
+    "values": ({name: -values for name, values in numbered(ROWS).items()}, "read other values than the other servers"),
+    "hashed by part 0": (changed(65_000), "read different values for the same rows"),
 }
 
 
@@ -29,7 +30,7 @@ ODD = {  # what the odd server holds as part 1/3, and what `connect` then says
 def cluster():
     """Three parts, and a fourth server that holds other data as part 1/3 under each name."""
     good = dict.fromkeys([*ODD, "middle"], numbered(ROWS))
-    odd = {name: arrays for name, (arrays, _) in ODD.items()} | {"middle": changed(ROWS // 2)}
+    odd = {name: arrays for name, (arrays, _) in ODD.items()} | {"middle": changed(UNSHARED_ROW)}
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(bw.serve(datasets, device="cpu", part=f"{index}/3")).address
@@ -87,7 +88,7 @@ def test_a_lost_part_is_named_and_must_come_back_with_the_same_values(cluster):
     with pytest.raises(bw.ServerUnavailable, match=f"'middle' is missing part 1/3; {address}"):
         data.read()
     with (
-        bw.serve({"middle": changed(ROWS // 2)}, device="cpu", part="1/3", listen=address),
+        bw.serve({"middle": changed(UNSHARED_ROW)}, device="cpu", part="1/3", listen=address),
         pytest.raises(bw.DatasetChanged, match=f"For part 1/3, {address} serves other data"),
     ):
         data.read()

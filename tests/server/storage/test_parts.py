@@ -105,7 +105,7 @@ def test_a_copy_elsewhere_has_the_same_hashes_and_other_data_has_not(here):
         np.save(f"{name}/x.npy", each)
     first, second = (info_of(spec("a/x.npy"), index) for index in (0, 1))
     assert info_of(spec("other=copy/x.npy"), 1) == second
-    assert first.next_hash == second.first_hash != info_of(spec("changed/x.npy"), 1).first_hash
+    assert first.overlaps[1] == second.overlaps[0] != info_of(spec("changed/x.npy"), 1).overlaps[0]
     assert info_of(spec("longer/x.npy"), 1).source_hash != second.source_hash
 
 

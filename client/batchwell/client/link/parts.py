@@ -14,7 +14,7 @@ from batchwell.client.link.names import fetch_names
 from batchwell.client.link.outage import FIRST_CONTACT_SECONDS
 from batchwell.client.link.replicas import Ready
 from batchwell.client.link.routes import Route
-from batchwell.client.link.whole import ServedPart, by_index, check_seams, whole_description
+from batchwell.client.link.whole import ServedPart, by_index, check_overlaps, whole_description
 from batchwell.protocol.description import Description
 from batchwell.protocol.errors import BatchwellError, DatasetChanged
 from batchwell.protocol.names import Names
@@ -64,7 +64,7 @@ class Parts:
             is_list_final = all(answer.endpoint in self._endpoints for answer in outcomes.answers)
             raise _incomplete(name, count, replicas, outcomes, is_list_final)
         parts = [replicas[index][0] for index in range(count)]
-        check_seams(parts)
+        check_overlaps(parts)
         endpoint_at = {answer.endpoint.address: answer.endpoint for answer in outcomes.answers}
         digests = background.all_at_once(
             [functools.partial(endpoint_at[part.address].part_digests, part.description.ref) for part in parts]

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple
 
 from batchwell.protocol.description import Description
@@ -55,13 +54,20 @@ def by_index(served: Mapping[str, Description]) -> dict[int, list[ServedPart]]:
     return replicas
 
 
-def check_seams(parts: Sequence[ServedPart]) -> None:
-    """Each server has read a little of the next part, which tells apart sources of the same size and shape."""
-    if broken := [(one, after) for one, after in pairwise(parts) if one.part.next_hash != after.part.first_hash]:
-        one, after = broken[0]
-        if len(broken) > 1 and broken[1][0] is after:
-            raise DatasetChanged(f"{after} has other values than the servers of its neighbours read. {_SAME_SOURCE}")
-        raise DatasetChanged(f"{one} and {after} read different values where their parts meet. {_SAME_SOURCE}")
+def check_overlaps(parts: Sequence[ServedPart]) -> None:
+    """Each server has read a little of later parts, which tells apart sources of the same size and shape."""
+    disputes = {
+        (min(index, other), max(index, other))
+        for index, served in enumerate(parts)
+        for other, digest in served.part.overlaps.items()
+        if parts[other].part.overlaps.get(index) != digest
+    }
+    if len(disputes) == 1:
+        ((one, other),) = disputes
+        raise DatasetChanged(f"{parts[one]} and {parts[other]} read different values for the same rows. {_SAME_SOURCE}")
+    if disputes:
+        ((odd, _),) = Counter(index for pair in disputes for index in pair).most_common(1)
+        raise DatasetChanged(f"{parts[odd]} read other values than the other servers for the same rows. {_SAME_SOURCE}")
 
 
 def whole_description(parts: Sequence[Description], digests: Sequence[Mapping[str, bytes]]) -> Description:

@@ -37,9 +37,14 @@ class Cut:
         varying = (replace(spec, value_count=len(self.spans[spec.values.name])) for spec in plan.schema.varying)
         self.schema = Schema(len(rows), plan.schema.fields, tuple(varying))
 
-    def next(self) -> "Cut | None":
-        index, count = self.part.index + 1, self.part.count
-        return Cut(self.plan, PartNumber(index, count)) if index < count else None
+    def byte_edges(self, column: str) -> list[int]:
+        """Where each part starts in a column of values, and then where the last one ends."""
+        schema, count = self.plan.schema, self.part.count
+        edges = [rows_of_part(index, count, schema.rows).start for index in range(count + 1)]
+        for spec in schema.varying:
+            if spec.values.name == column:
+                edges = self._whole_extents[spec.name].offsets[edges].tolist()
+        return [edge * schema.columns[column].row_bytes for edge in edges]
 
     def extents(self, field: str) -> Extents:
         whole, rows = self._whole_extents[field], self.rows

@@ -1,12 +1,14 @@
 """The hashes by which a trainer joins parts: the digests that make the whole's fingerprints, and those of PartInfo.
 
 A piece of the fingerprint belongs to the part in which it starts, so a part also reads a tail beyond its own rows.
+The servers that hold those rows hash them too. So a trainer can tell that the fingerprint is of what is really served.
 """
 
 import json
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,21 +24,16 @@ from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import Plan
 from batchwell.server.storage.writer import Readable
 
-_FIRST_BYTES = 64 << 10  # of each column, in `first_hash`
+_LEAST_OVERLAP_BYTES = 64 << 10  # with the next part, in each column
 
 Tails = Callable[[str], Bytes]  # by column
 
 
 def tail_bytes(cut: Cut) -> dict[str, int]:
     """How far past the part's end each column must be read."""
-    schema, following = cut.plan.schema, cut.next()
-    sizes = {}
-    for name, span in cut.spans.items():
-        row_bytes = schema.columns[name].row_bytes
-        starts, stop = _piece_starts(span, row_bytes), span.stop * row_bytes
-        last_piece_stop = min(starts[-1] + PIECE_BYTES, schema.column_rows[name] * row_bytes) if starts else stop
-        sizes[name] = max(last_piece_stop - stop, _first_bytes(following, name) if following else 0)
-    return sizes
+    index = cut.part.index
+    edges = {name: cut.byte_edges(name) for name in cut.spans}
+    return {name: _read_up_to(edges[name], index) - edges[name][index + 1] for name in edges}
 
 
 def part_digests(cut: Cut, segment: Readable, tails: Tails, beat: Callable[[], None]) -> dict[str, bytes]:
@@ -63,18 +60,19 @@ def part_digests(cut: Cut, segment: Readable, tails: Tails, beat: Callable[[], N
 
 
 def part_info(cut: Cut, segment: Readable, tails: Tails) -> PartInfo:
-    first = {}
-    for name in cut.spans:
-        start, size = cut.schema.spans[name].start, _first_bytes(cut, name)
-        first[name] = digest_of(np.empty(0, np.uint8))
-        if size:
-            with segment.read(slice(start, start + size)) as values:
-                first[name] = digest_of(values)
-    next_hash = ""
-    if following := cut.next():
-        next_hash = _combined({name: digest_of(tails(name)[: _first_bytes(following, name)]) for name in cut.spans})
-    part, rows = cut.part, cut.plan.schema.rows
-    return PartInfo(part.index, part.count, rows, _source_hash(cut.plan), _combined(first), next_hash)
+    part, digests = cut.part, defaultdict[int, bytes](bytes)
+    for name in sorted(cut.spans):
+        edges, column = cut.byte_edges(name), cut.schema.spans[name]
+        for other in range(part.count):
+            earlier, later = sorted((other, part.index))
+            size = min(_read_up_to(edges, earlier), edges[later + 1]) - edges[later]
+            if size > 0 and other > part.index:
+                digests[other] += digest_of(tails(name)[edges[other] - edges[part.index + 1] :][:size])
+            elif size > 0 and other < part.index:
+                with segment.read(slice(column.start, column.start + size)) as values:
+                    digests[other] += digest_of(values)
+    overlaps = {other: xxhash.xxh3_128_hexdigest(each) for other, each in digests.items()}
+    return PartInfo(part.index, part.count, cut.plan.schema.rows, _source_hash(cut.plan), overlaps)
 
 
 def _source_hash(plan: Plan) -> str:
@@ -124,9 +122,9 @@ def _piece_starts(rows: range, row_bytes: int) -> range:
     return range(start + -start % PIECE_BYTES, rows.stop * row_bytes, PIECE_BYTES)
 
 
-def _first_bytes(cut: Cut, name: str) -> int:
-    return min(len(cut.spans[name]) * cut.schema.columns[name].row_bytes, _FIRST_BYTES)
-
-
-def _combined(digests: Mapping[str, bytes]) -> str:
-    return xxhash.xxh3_128_hexdigest(b"".join(digests[name] for name in sorted(digests)))
+def _read_up_to(edges: Sequence[int], index: int) -> int:
+    """Where the server of this part stops reading a column."""
+    start, stop = edges[index : index + 2]
+    starts = _piece_starts(range(start, stop), 1)
+    last_piece_stop = min(starts[-1] + PIECE_BYTES, edges[-1]) if starts else stop
+    return max(last_piece_stop, min(stop + _LEAST_OVERLAP_BYTES, edges[min(index + 2, len(edges) - 1)]))
