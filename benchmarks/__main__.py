@@ -22,6 +22,8 @@ PARTS = (
     "release",
     "waiting",
     "wire",
+    "parts",
+    "crowd",
     "long_link",
     "memory",
     "scale",
