@@ -1,4 +1,4 @@
-"""The DaemonSet and the Job without a cluster: their own commands and addresses, on two nodes made of namespaces."""
+"""The servers and the Job without a cluster: their own commands and addresses, on two nodes made of namespaces."""
 
 import json
 import re
@@ -13,7 +13,7 @@ pytest.importorskip("yaml", reason="it reads the manifests, and comes with the `
 from batchwell.client import ROW, connect
 from tests.conftest import DOCKER
 from tests.deployment import rank
-from tests.deployment.manifests import containers, trainers_address
+from tests.deployment.manifests import containers, server_arguments, trainers_address
 from tests.deployment.nodes import two_nodes, why_not
 from tests.support import eventually, numbered
 
@@ -99,6 +99,21 @@ def test_the_jobs_trainer_learns_on_both_nodes(nodes, tmp_path):
         losses = re.findall(rf"rank {number}, epoch \d: 2,048 rows by shared-memory, loss (\S+)", log)
         assert len(losses) == 3, log
         assert float(losses[-1]) < float(losses[0])
+
+
+def test_the_jobs_trainer_joins_the_stateful_sets_parts(nodes, tmp_path):
+    address = trainers_address("parts.yaml")
+    for index, node in enumerate(nodes):
+        labels = {"apps.kubernetes.io/pod-index": str(index)}
+        _, source, *options = server_arguments(containers("parts.yaml")["server"], labels)
+        (tmp_path / node.ip).mkdir()
+        np.savez(tmp_path / node.ip / source, **numbered(4096))
+        node.serve(tmp_path / node.ip / source, *options)
+    nodes[1].set_hosts([(address.split(":")[0], node.ip) for node in nodes])
+    env = {"BATCHWELL_ADDRESS": address, "RESOLV_MULTI": "on"}
+    ((status, log),) = finish([nodes[1].start(sys.executable, DOCKER / "trainer.py", "--epochs=1", env=env)])
+    assert status == 0, log
+    assert "epoch 0: 4,096 rows by shared-memory+wire" in log
 
 
 @pytest.mark.parametrize(
