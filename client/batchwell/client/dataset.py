@@ -76,7 +76,7 @@ def connect(
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}.")
     files = Tls.from_argument(tls)
     remote = Remote([Endpoint(each, token, files) for each in parse_addresses(address)], name, transport, timeout)
-    if transport == "shared" and any(each.location is not Location.GPU for each in remote.description.placements):
+    if transport == "shared" and all(each.location is not Location.GPU for each in remote.description.placements):
         remote.retry(lambda: remote.route(None))  # fail now; for a GPU's copy that depends on the device
     return Dataset(remote, Selection(range(remote.description.schema.rows)))
 
