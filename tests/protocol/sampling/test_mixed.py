@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from batchwell.protocol.sampling.mixed import MOST_ROWS, Mixed, MixedPart
-from batchwell.protocol.sampling.steps import Cursor
+from batchwell.protocol.sampling.order import MOST_SORTED, derive_key, shuffled
+from batchwell.protocol.sampling.steps import Cursor, EpochShard
 
 THREE = {"web": MixedPart(5, 0.6), "code": MixedPart(3, 0.3), "books": MixedPart(100_000, 0.1)}
 
@@ -13,24 +14,8 @@ def parts_of(order, epoch, positions):
 
 
 def test_the_order_never_changes():
-    assert Mixed(THREE, 1000, 7).rows(0, np.arange(16)).tolist() == [
-        4,
-        6,
-        2,
-        55513,
-        1,
-        3,
-        5,
-        0,
-        7,
-        2,
-        1,
-        5,
-        4,
-        37738,
-        3,
-        0,
-    ]
+    first = Mixed(THREE, 1000, 7).rows(0, np.arange(16))
+    assert first.tolist() == [4, 6, 2, 55513, 1, 3, 5, 0, 7, 2, 1, 5, 4, 37738, 3, 0]
     assert Mixed(THREE, 1000, 7).rows(2**40, np.arange(990, 1000)).tolist() == [2, 5, 4, 24879, 2, 0, 6, 3, 7, 1]
     assert Mixed(THREE, 1000, None).rows(0, np.arange(12)).tolist() == [0, 5, 1, 8, 2, 3, 6, 4, 7, 0, 1, 5]
 
@@ -60,3 +45,20 @@ def test_the_order_in_which_parts_are_listed_changes_no_turn():
     even = {name: part._replace(weight=1) for name, part in THREE.items()}
     forwards, backwards = Mixed(even, 99, 0), Mixed(dict(reversed(even.items())), 99, 0)
     assert (parts_of(forwards, 0, np.arange(99)) + parts_of(backwards, 0, np.arange(99)) == 2).all()
+
+
+@pytest.mark.parametrize("size", [1, 300, MOST_SORTED, MOST_SORTED + 1])
+def test_each_epoch_of_a_part_is_a_plain_shuffle_however_many_a_call_spans(size):
+    epochs, seed = min(100_000 // size + 2, 400), derive_key("part 'a'", 7)
+    expected = np.concatenate([shuffled(size, seed, 3 + epoch, np.arange(size)) for epoch in range(epochs)])
+    order = Mixed({"a": MixedPart(size, 1, drawn=3 * size)}, len(expected), 7)
+    for positions in (np.arange(len(expected)), np.arange(len(expected))[::-997]):
+        assert np.array_equal(order.rows(0, positions), expected[positions])
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 500])
+def test_a_ranks_positions_have_the_rows_that_they_have_in_the_whole_epoch(batch_size):
+    order = Mixed(THREE, 10_003, 7, start=Cursor(1, 20))
+    shard = EpochShard(len(order), batch_size, rank=4, world_size=5)  # whose last batch may be padding
+    positions = shard.positions(0, 0, sum(shard.sizes(0, shard.count(0))))
+    assert np.array_equal(order.rows(2, positions), order.rows(2, np.arange(len(order)))[positions])

@@ -30,6 +30,7 @@ class JoinedHostBlocks(HostBlocks):
         super().__init__(device)
         self._joined = route.joined
         self._attachments = [cast(Attachment, each.attachment) for each in route.routes]
+        self._columns: dict[str, _Columns] = {}
 
     @staticmethod
     def can_give(route: JoinedRoute, columns: Sequence[FieldSpec]) -> bool:
@@ -44,7 +45,7 @@ class JoinedHostBlocks(HostBlocks):
     def _fill_blocks(self, columns: Sequence[FieldSpec], rows: Rows, parts: list[slice], blocks: list[Block]) -> None:
         for attachment in self._attachments:
             attachment.check()
-        segments = [cast(HostSegment, attachment.segment) for attachment in self._attachments]
+        segments = [cast(HostSegment, attachment.segment) for attachment in self._attachments]  # keeps them mapped
         served, own = self._joined.locate(rows)
         for index, spec in enumerate(columns):
             tensors = [block.columns[index] for block in blocks]
@@ -54,36 +55,36 @@ class JoinedHostBlocks(HostBlocks):
                 for number, segment in enumerate(segments):
                     if segment.is_on_disk:
                         segment.read_ahead([spec.name], own[served == number])
-                memory = _Columns([segment.column(spec.name) for segment in segments])
-                fill_column(memory.take, spec, memory.starts(served, own), parts, tensors)
+                if spec.name not in self._columns:
+                    self._columns[spec.name] = _Columns([segment.column(spec.name) for segment in segments])
+                memory = self._columns[spec.name]
+                fill_column(memory.take, spec, memory.index(served, own), parts, tensors)
 
 
 class _Columns:
     """Columns with rows of one size, as one array of chunks that reaches from the first of them to the last.
 
-    Only the chunks of their rows may be read, since what lies between them need not be mapped.
+    Only the chunks of their rows may be read, since what lies between them need not be mapped. It holds only
+    addresses, so that an idle trainer keeps no lost server's memory. The caller keeps the columns mapped as it reads.
     """
 
     def __init__(self, columns: list[Bytes]) -> None:
-        self._columns = columns  # which keeps them mapped
         addresses, row_bytes = np.array([column.ctypes.data for column in columns]), columns[0].shape[1]
         offsets = addresses - addresses.min()
         chunk_bytes = math.gcd(row_bytes, *offsets.tolist())
         self._firsts, self._row_chunks = offsets // chunk_bytes, row_bytes // chunk_bytes
+        self._is_by_chunk = self._row_chunks > 1 and chunk_bytes >= _LEAST_CHUNK_BYTES
         nbytes = max(offset + column.nbytes for offset, column in zip(offsets.tolist(), columns, strict=True))
         self._chunks = host_memory.bytes_at(int(addresses.min()), (nbytes // chunk_bytes, chunk_bytes))
 
-    def starts(self, columns: Rows, rows: Rows) -> Rows:
-        """The first chunk of each of these rows."""
-        starts: Rows = self._firsts.take(columns) + rows * self._row_chunks
-        return starts
+    def index(self, columns: Rows, rows: Rows) -> Rows:
+        """What `take` needs for each of these rows: its first chunk, or all its chunks."""
+        starts: Rows = self._firsts.take(columns, mode="clip")
+        starts += rows if self._row_chunks == 1 else rows * self._row_chunks
+        return starts[:, None] + np.arange(self._row_chunks) if self._is_by_chunk else starts
 
-    def take(self, name: str, starts: Rows, out: Bytes) -> None:
-        chunks, count = self._chunks, self._row_chunks
-        if count == 1:
-            chunks.take(starts, axis=0, out=out, mode="clip")  # the default mode copies twice
-        elif chunks.shape[1] >= _LEAST_CHUNK_BYTES:
-            index = starts[:, None] + np.arange(count)
-            chunks.take(index, axis=0, out=out.reshape(len(starts), count, -1), mode="clip")
+    def take(self, name: str, index: Rows, out: Bytes) -> None:
+        if self._is_by_chunk or self._row_chunks == 1:
+            self._chunks.take(index, axis=0, out=out.reshape(*index.shape, -1), mode="clip")  # the default copies twice
         else:
-            copy_spans(chunks, starts, np.full(len(starts), count), out)
+            copy_spans(self._chunks, index, np.full(len(index), self._row_chunks), out)

@@ -100,7 +100,7 @@ class Joined:
     def locate(self, rows: Rows) -> tuple[Rows, Rows]:
         """For each of these rows, an index into `served` and its row in that dataset's view."""
         parts, own = self._own_rows(rows)
-        served = self._first_served.take(parts)
+        served = self._first_served.take(parts, mode="clip")  # the quickest mode
         for index, (origin, _) in enumerate(self.parts):
             if isinstance(origin, Joined):
                 places = np.flatnonzero(parts == index)
@@ -154,7 +154,7 @@ class Joined:
     def _own_rows(self, rows: Rows) -> tuple[Rows, Rows]:
         """Each row's part, and the row that the part's selection has there."""
         parts = self._part_numbers(rows)
-        own = rows - self._firsts.take(parts)
+        own = rows - self._firsts.take(parts, mode="clip")
         for index, (_, selection) in enumerate(self.parts):
             if not (isinstance(selection.rows, range) and selection.rows == range(len(selection))):
                 places = np.flatnonzero(parts == index)

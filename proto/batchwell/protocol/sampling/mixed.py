@@ -9,6 +9,7 @@ Users' seeds and saved states depend on all of this, so none of it may change.
 """
 
 import heapq
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.protocol.sampling import order
-from batchwell.protocol.sampling.order import Indices
+from batchwell.protocol.sampling.cycle import Cycle
+from batchwell.protocol.sampling.order import Indices, derive_key
 from batchwell.protocol.sampling.steps import Cursor
+from batchwell.protocol.segments.spans import rows_of_spans
 
 MOST_ROWS = 2**48  # in an epoch. Up to here, floats give the high word of a product exactly.
 
@@ -38,6 +40,10 @@ class _Node(NamedTuple):
     lighter: "_Node | str"
     heavier: "_Node | str"
 
+    def split(self, turns: int) -> tuple[int, int]:
+        """How many of its first turns the lighter branch takes, and the fraction that is left over."""
+        return divmod(turns * self.share + _HALF, _ONE)
+
 
 @dataclass(frozen=True, eq=False)
 class Mixed:
@@ -51,19 +57,19 @@ class Mixed:
     def __len__(self) -> int:
         return self.length
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mixed, (self.parts, self.length, self.seed, self.start)
+
     def rows(self, epoch: int, positions: Indices) -> Indices:
         rows, first = np.empty_like(positions), self._turn(Cursor(epoch, 0))
         for start in range(0, len(positions), _CACHED_POSITIONS):
-            some, out = positions[start : start + _CACHED_POSITIONS], rows[start : start + _CACHED_POSITIONS]
-            for name, places, base, turns in _deal(self._tree, np.arange(len(some)), first, some):
-                if len(places):
-                    out[places] = self._firsts[name] + self._rows_of(name, base, turns)
+            some = slice(start, start + _CACHED_POSITIONS)
+            rows[some] = self._deal(self._tree, first, _ranges(positions[some]))
         return rows
 
     def drawn(self, cursor: Cursor) -> dict[str, int]:
         """The rows that each part has given before this place, over all its epochs."""
-        nothing = np.empty(0, np.int64)
-        turns = {name: base for name, _, base, _ in _deal(self._tree, nothing, self._turn(cursor), nothing)}
+        turns = dict(_count(self._tree, self._turn(cursor)))
         return {name: part.drawn + turns.get(name, 0) for name, part in self.parts.items()}
 
     @property
@@ -79,25 +85,34 @@ class Mixed:
     def _turn(self, cursor: Cursor) -> int:
         return (cursor.epoch - self.start.epoch) * self.length + cursor.position - self.start.position
 
-    def _rows_of(self, name: str, base: int, turns: Indices) -> Indices:
-        """A part's own rows at its turns `base + turns`."""
-        size, _, drawn = self.parts[name]
-        first_epoch, position = divmod(drawn + base, size)
-        positions = turns + position
-        if self.seed is None:
-            return positions - positions // size * size  # NumPy divides far faster than it takes a remainder
-        seed, epoch = order.derive_key(f"part {name!a}", self.seed), int(positions.min()) // size
-        if epoch == positions.max() // size:
-            return order.shuffled(size, seed, first_epoch + epoch, positions - epoch * size)
-        epochs, rows = np.divmod(positions, size)
-        for places in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(epochs)) + 1):
-            rows[places] = order.shuffled(size, seed, first_epoch + int(epochs[places[0]]), rows[places])
+    def _deal(self, node: _Node | str, base: int, ranges: Indices) -> Indices:
+        """The rows at some of a node's turns, which `ranges` counts from `base`.
+
+        Consecutive turns of a node are consecutive for each branch too, so only the ends of a range are worked out.
+        """
+        starts, stops = ranges
+        turns = np.arange(starts[0], stops[0]) if len(starts) == 1 else rows_of_spans(starts, stops - starts)
+        if not len(turns):
+            return turns
+        if isinstance(node, str):
+            first_row, cycle = self._cycles[node]
+            return cycle.rows(self.parts[node].drawn + base, turns) + first_row
+        lighter_base, phase = node.split(base)
+        is_lighter = _low_words(turns, node.share, phase) > _HALF - 1 - node.share  # the next turn would carry
+        lighter = _high_words(ranges, node.share, phase)
+        rows = turns  # whose memory is in the cache
+        rows[is_lighter.nonzero()] = self._deal(node.lighter, lighter_base, lighter)
+        rows[(~is_lighter).nonzero()] = self._deal(node.heavier, base - lighter_base, ranges - lighter)
         return rows
 
     @cached_property
-    def _firsts(self) -> dict[str, int]:
-        ends = np.cumsum([part.rows for part in self.parts.values()]).tolist()
-        return dict(zip(self.parts, [0, *ends], strict=False))
+    def _cycles(self) -> dict[str, tuple[int, Cycle]]:
+        """Each part's first row, and its epochs."""
+        firsts = itertools.accumulate((part.rows for part in self.parts.values()), initial=0)
+        return {
+            name: (first, Cycle(part.rows, None if self.seed is None else derive_key(f"part {name!a}", self.seed)))
+            for first, (name, part) in zip(firsts, self.parts.items(), strict=False)
+        }
 
     @cached_property
     def _tree(self) -> _Node | str:
@@ -110,26 +125,30 @@ class Mixed:
         return heap[0][2]
 
 
-def _deal(node: _Node | str, places: Indices, base: int, turns: Indices) -> Iterator[tuple[str, Indices, int, Indices]]:
-    """Deals a node's turns `base + turns`. Gives each part below it, its `places`, and its own turns in that form."""
+def _count(node: _Node | str, turns: int) -> Iterator[tuple[str, int]]:
+    """How many of a node's first turns each part below it takes."""
     if isinstance(node, str):
-        yield node, places, base, turns
-        return
-    lighter_base, phase = divmod(base * node.share + _HALF, _ONE)
-    # The product has 128 bits. Its low word wraps around, and its high word counts the lighter branch's turns.
-    low = turns.view(np.uint64) * np.uint64(node.share)
+        yield node, turns
+    else:
+        lighter, _ = node.split(turns)
+        yield from _count(node.lighter, lighter)
+        yield from _count(node.heavier, turns - lighter)
+
+
+def _ranges(positions: Indices) -> Indices:
+    """The starts and then the stops of the ranges that these positions are made of, in shape (2, ranges)."""
+    breaks = np.flatnonzero(np.diff(positions) != 1)
+    return np.stack([positions[np.append(0, breaks + 1)], positions[np.append(breaks, -1)] + 1])
+
+
+def _low_words(turns: Indices, share: int, phase: int) -> Indices:
+    """Of the 128 bits of `turns * share + phase`, less 2^63, since NumPy is quicker with signed integers."""
+    low = turns.view(np.uint64) * np.uint64(share)
     low += np.uint64(phase ^ _HALF)
-    centred = low.view(np.int64)  # less 2^63, since NumPy turns signed integers into floats far sooner
-    estimate = turns.astype(np.float64)
-    estimate *= node.share / _ONE
-    estimate += phase / _ONE
-    estimate -= centred.astype(np.float64) * (1 / _ONE)
-    high = estimate.astype(np.int64)  # the estimate is about a half more
-    is_lighter = centred > _HALF - 1 - node.share
-    lighter, heavier = is_lighter.nonzero()[0], (~is_lighter).nonzero()[0]
-    yield from _deal(node.lighter, _take(places, lighter), lighter_base, _take(high, lighter))
-    yield from _deal(node.heavier, _take(places, heavier), base - lighter_base, _take(turns - high, heavier))
+    return low.view(np.int64)
 
 
-def _take(values: Indices, places: Indices) -> Indices:
-    return values.take(places, mode="wrap")  # no place is out of range, and this is the quickest mode
+def _high_words(turns: Indices, share: int, phase: int) -> Indices:
+    # Without its low word, the estimate is about a half more than the high word.
+    estimate = turns * (share / _ONE) + phase / _ONE - _low_words(turns, share, phase) * (1 / _ONE)
+    return np.asarray(estimate, np.int64)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 # Feistel rounds mix a small domain poorly, and sorting it is cheap.
-_MOST_SORTED = 1 << 14
+MOST_SORTED = 1 << 14
 _ROUND_PAIRS = 4
 _LEAST_HASHED_HEIGHT = 1 << 12
 _CACHED_POSITIONS = 1 << 15  # so many at once stay in a core's cache through all the rounds
@@ -43,22 +43,25 @@ def uniform(key: int, counters: Indices) -> NDArray[np.float64]:
 
 def permute(size: int, key: int, positions: Indices) -> Indices:
     """The values at `positions` of the permutation of range(size) that `key` picks."""
-    if size <= _MOST_SORTED:
+    if size <= MOST_SORTED:
         return _sorted_permutation(size, key)[positions]
-    network = _feistel_network(size, key)
-    values = np.empty(len(positions), np.int64)
-    for start in range(0, len(positions), _CACHED_POSITIONS):
-        values[start : start + _CACHED_POSITIONS] = network.apply(positions[start : start + _CACHED_POSITIONS])
-    return network.walk_back(values)
+    return _feistel_network(size, key).permute(positions)
 
 
 def shuffled(size: int, seed: int, epoch: int, positions: Indices) -> Indices:
     return permute(size, derive_key("shuffle", seed, epoch), positions)
 
 
+def sorted_shuffles(size: int, seed: int, epochs: list[int]) -> Indices:
+    """All of `shuffled` for each of these epochs, in shape (epochs, size), for a size that is small enough to sort."""
+    assert size <= MOST_SORTED
+    keys = np.array([derive_key("shuffle", seed, epoch) for epoch in epochs], np.uint64)
+    return np.argsort(random_bits(keys[:, None], np.arange(size)))
+
+
 def shuffle_network(size: int, seed: int, epoch: int) -> "FeistelNetwork":
     """The network behind `shuffled`, for a size that is too large to sort."""
-    assert size > _MOST_SORTED
+    assert size > MOST_SORTED
     return _feistel_network(size, derive_key("shuffle", seed, epoch))
 
 
@@ -121,6 +124,13 @@ class FeistelNetwork:
             high = (high + self._shifts(pair, low)) % self.height
             low ^= self._masks(pair, high)
         return high << self.width_bits | low
+
+    def permute(self, positions: Indices) -> Indices:
+        """The values at these positions of its permutation of range(size)."""
+        values = np.empty(len(positions), np.int64)
+        for start in range(0, len(positions), _CACHED_POSITIONS):
+            values[start : start + _CACHED_POSITIONS] = self.apply(positions[start : start + _CACHED_POSITIONS])
+        return self.walk_back(values)
 
     def apply(self, values: Indices) -> Indices:
         if self.height > _LEAST_HASHED_HEIGHT and len(values) < self.height // 4 and "rounds" not in vars(self):
