@@ -20,7 +20,7 @@ FOLDERS = {
 # Lowest first. A module may import from its own layer and from those before it.
 LAYERS = {
     "server": [
-        {"cache_folder", "parallel", "release", "settings", "stored", "subprocesses", "terminal"},
+        {"cache_folder", "parallel", "progress", "release", "settings", "stored", "subprocesses", "terminal"},
         {"control"},
         {"sources"},
         {"formats"},

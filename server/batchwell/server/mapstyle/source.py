@@ -29,8 +29,8 @@ from batchwell.server.mapstyle.structure import ListVaries, name_fields
 from batchwell.server.mapstyle.workers import WorkerDied, run_tasks
 from batchwell.server.planning.plan import DatasetSpec, Identity, ObjectSource
 from batchwell.server.planning.specs import specs_from_values
+from batchwell.server.progress import Progress
 from batchwell.server.sources.options import ReadOptions
-from batchwell.server.storage.transfer import Progress
 
 _PROBED_ROWS = 16
 _MOST_DEFAULT_WORKERS = 32

@@ -14,6 +14,7 @@ from batchwell.protocol.schema import Schema
 from batchwell.server.formats.interface import Contents
 from batchwell.server.planning.columns import Diagnostics, Shard
 from batchwell.server.planning.fields import Field
+from batchwell.server.progress import Progress
 from batchwell.server.settings import PartNumber
 from batchwell.server.sources.options import ReadOptions
 
@@ -65,7 +66,7 @@ class DatasetSpec:
     options: str = ""  # its reading options as canonical text
     list_files: Callable[[], tuple[str, ...]] = tuple  # what the sources name now, globs and folders expanded
     # Fetches its URLs with a progress callback. `plan` and `list_files` would do so without one.
-    download: Callable[[Callable[[str, int, int], None] | None], None] = lambda _: None
+    download: Callable[[Progress | None], None] = lambda _: None
     part: PartNumber | None = None  # which rows of the plan are stored
 
     def for_part(self, part: PartNumber | None) -> "DatasetSpec":

@@ -13,9 +13,9 @@ from batchwell.server.control.parcel import Parcel
 from batchwell.server.planning.plan import DatasetSpec
 from batchwell.server.process.gpu_helper import GpuHelper
 from batchwell.server.process.progress import show_progress
+from batchwell.server.progress import Progress
 from batchwell.server.settings import PartNumber
 from batchwell.server.storage import store
-from batchwell.server.storage.transfer import Progress
 from batchwell.server.stored import Stored
 
 _REPORT_SECONDS = 0.1

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from batchwell.protocol.description import Description
     from batchwell.server.control.connection import Control
     from batchwell.server.planning.plan import DatasetSpec
-    from batchwell.server.storage.transfer import Progress
+    from batchwell.server.progress import Progress
 
 PathText = str | os.PathLike[str]
 

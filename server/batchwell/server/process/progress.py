@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from batchwell.protocol.errors import format_bytes
 from batchwell.server.process import logs
-from batchwell.server.storage.transfer import Progress
+from batchwell.server.progress import Progress
 from batchwell.server.terminal import plain_console, printable
 
 if TYPE_CHECKING:

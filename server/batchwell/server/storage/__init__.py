@@ -7,10 +7,10 @@ from pathlib import Path
 from batchwell.protocol.description import Location
 from batchwell.server.cache_folder import users_cache_folder
 from batchwell.server.planning.plan import DatasetSpec
+from batchwell.server.progress import Progress
 from batchwell.server.storage.builder import DatasetBuilder
 from batchwell.server.storage.gpu_access import Gpus, LocalGpus
 from batchwell.server.storage.placing import Neighbours, Placer
-from batchwell.server.storage.transfer import Progress
 from batchwell.server.stored import Stored
 
 __all__ = ["store"]
@@ -54,5 +54,7 @@ def store(
         for builder, place in zip(builders, places, strict=True):
             stored.append(builder.run(place, entries))
             undo.callback(stored[-1].close)
+        for spec in specs:
+            spec.download(None)  # raises if another server has updated a URL's copy meanwhile
         undo.pop_all()
     return stored

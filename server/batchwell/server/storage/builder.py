@@ -13,6 +13,7 @@ from batchwell.protocol.schema import Schema
 from batchwell.protocol.segments.cuda import CudaError
 from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import DatasetSpec, Plan
+from batchwell.server.progress import Progress
 from batchwell.server.storage.cache import CacheHit, CacheSlot
 from batchwell.server.storage.disk import Damaged, FileWriter, Unwritable, make_folder, writing_in
 from batchwell.server.storage.entry import Record
@@ -20,7 +21,7 @@ from batchwell.server.storage.host import HostWriter
 from batchwell.server.storage.placing import Place
 from batchwell.server.storage.provenance import Provenance, TrackedPlan, changed_while_loading
 from batchwell.server.storage.row_assembly import RowAssembler
-from batchwell.server.storage.transfer import Progress, ProgressMeter, decode, decode_part, read_back, verify, write_out
+from batchwell.server.storage.transfer import ProgressMeter, decode, decode_part, read_back, verify, write_out
 from batchwell.server.storage.writer import Handle, SegmentWriter
 from batchwell.server.stored import Stored
 

@@ -1,7 +1,7 @@
 """Moving a dataset's bytes: from its sources into a segment, and between a segment and a cache file."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from batchwell.protocol.description import Description
@@ -12,6 +12,7 @@ from batchwell.protocol.schema import Schema
 from batchwell.server.parallel import in_parallel
 from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import Plan
+from batchwell.server.progress import Progress
 from batchwell.server.storage.disk import Damaged, FileWriter, SegmentFile
 from batchwell.server.storage.entry import Record
 from batchwell.server.storage.fingerprint import Fingerprinter
@@ -21,8 +22,6 @@ from batchwell.server.storage.part_sink import PartSink
 from batchwell.server.storage.sink import SegmentSink
 from batchwell.server.storage.varying import store_extents
 from batchwell.server.storage.writer import Readable, Region, SegmentWriter, cut
-
-Progress = Callable[[str, int, int], None]
 
 _SPAN_BYTES = 4 << 20
 
