@@ -6,17 +6,20 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import numpy as np
+from botocore.exceptions import ClientError
 
 from batchwell.server.planning import ReadOptions, specs_from_sources
 from batchwell.server.storage import store
 from benchmarks.harness import interleaved, show
-from tests.server.sources.stores import s3_environment, seaweedfs
+from tests.server.sources.urls.stores import SeaweedFs, s3_environment
+from tests.support import eventually
 
 CASES = {"32 shards of 16 MiB": (32, 16 << 20), "1,000 files of 128 KiB": (1000, 128 << 10)}
 
@@ -25,12 +28,16 @@ def measure() -> dict[str, Any]:
     if not shutil.which("weed"):
         return {"not measured": "seaweedfs is not installed"}
     results = {}
-    with tempfile.TemporaryDirectory() as folder, seaweedfs(Path(folder)) as (endpoint, client):
-        os.environ.update(s3_environment(endpoint))
+    with tempfile.TemporaryDirectory() as folder, SeaweedFs(Path(folder)) as server:
+        os.environ.update(s3_environment(server.endpoint))
         for title, (count, size) in CASES.items():
             np.save(content := io.BytesIO(), np.random.default_rng(0).integers(256, size=(4, size // 4), dtype="u1"))
             with ThreadPoolExecutor(4) as threads:
-                list(threads.map(partial(_put, client, content.getvalue()), [f"{count}/{n}.npy" for n in range(count)]))
+                list(
+                    threads.map(
+                        partial(_put, server.client, content.getvalue()), [f"{count}/{n}.npy" for n in range(count)]
+                    )
+                )
             url = f"s3://data/{count}/*.npy"
             seconds = interleaved({"ours": partial(_load, url, 4 * count), "get": partial(_get, url, count)}, 3)
             results[title] = {"MB/s": count * size / seconds["ours"] / 1e6, "ratio": seconds["get"] / seconds["ours"]}
@@ -38,7 +45,11 @@ def measure() -> dict[str, Any]:
 
 
 def _put(client: Any, content: bytes, key: str) -> None:
-    client.put_object(Bucket="data", Key=key, Body=content)
+    def is_stored() -> Any:
+        with suppress(ClientError):  # a new server fails writes for 15 seconds
+            return client.put_object(Bucket="data", Key=key, Body=content)
+
+    eventually(is_stored, 60)
 
 
 def _load(url: str, rows: int) -> float:

@@ -15,7 +15,7 @@ from batchwell.server.mapstyle import source as map_style
 from batchwell.server.sources.object_store import ObjectStore
 from batchwell.server.storage import placing
 from tests.local.support import Child, OwnServer, in_child, segments_of, values
-from tests.server.sources.stores import WebServer
+from tests.server.sources.urls.stores import WebServer
 from tests.support import eventually, numbered
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from batchwell.cli import options
 from batchwell.cli.options import Kind, Option, Values
 from batchwell.protocol.errors import InputError, unknown_name
+from batchwell.server.sources.urls import redacted
 
 _MOST_BYTES = 16 << 20
 _TOP_LEVEL = tuple(option for option in options.ALL if option is not options.CONFIG)
@@ -50,7 +51,7 @@ def _named_sources(name: str, source: object, where: str) -> list[str]:
     if not paths or not all(isinstance(path, str) and path for path in paths.values()):
         raise InputError(
             f"{where}: 'source' takes a path or a glob in quotes, or a table like "
-            f'{{ x = "images.npy", y = "labels.npy" }}, not {source!r}.'
+            f'{{ x = "images.npy", y = "labels.npy" }}, not {redacted(repr(source))}.'
         )
     return [f"{name}/{field}={path}" if field else f"{name}={path}" for field, path in paths.items()]
 
@@ -136,4 +137,4 @@ def _convert(option: Option, value: object, folder: Path, subject: str) -> objec
             expected = f"{option.metavar} in quotes, or a list of those"
         case _:
             expected = f"{option.metavar} in quotes"
-    raise InputError(f"{subject} takes {expected}, not {value!r}.")
+    raise InputError(f"{subject} takes {expected}, not {redacted(repr(value))}.")

@@ -105,6 +105,8 @@ class Contents:
     warnings: list[str] = field(default_factory=list)  # likewise, for what is probably a mistake
     # Other files whose bytes are read: linked ones, or a folder's images (as text, which is far quicker to make).
     files: tuple[Path | str, ...] = ()
+    # The arrays and groups that lie in other files, found or not, and those files' names as this one gives them.
+    links: Sequence[tuple[str, str]] = ()
     samples_at_either_end: bool = False  # MATLAB has no convention; elsewhere samples come first
     axes_reversed: bool = False  # the shapes are the reverse of those that h5py shows
     # For a table's columns of single values, served or not: a function that reads the text of every cell as a

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +16,14 @@ from batchwell.server.formats.registry import files_under, wrap_read_errors
 from batchwell.server.planning.audio_shards import with_common_audio
 from batchwell.server.planning.blank_columns import with_blanks_filled
 from batchwell.server.planning.columns import Shard
+from batchwell.server.planning.links import check_links
 from batchwell.server.planning.list_shapes import with_common_shapes
 from batchwell.server.planning.parts import Part
 from batchwell.server.planning.plan import DatasetSpec, Identity, ObjectSource, Plan
 from batchwell.server.planning.planner import make_plan
 from batchwell.server.planning.selection import matches
 from batchwell.server.planning.settings import IMAGE_OPTIONS, FieldSettings, Mention, image_options, mentions
+from batchwell.server.progress import Progress
 from batchwell.server.sources.options import ReadOptions, flag
 from batchwell.server.sources.source import Location, parse_location, parse_source, split_name
 
@@ -208,6 +210,7 @@ def _open(name: str, item: _Input, options: ReadOptions, settings: FieldSettings
         shards = [Shard.of_samples(item.location, paths, options)]
     else:
         shards = [Shard.open(path, options) for path in paths]
+    check_links(item.location, shards)
     if len(shards) > 1:
         shards = with_common_audio(with_common_shapes(with_blanks_filled(shards)))
     if any(array.takes_image_options for array in shards[0].contents.arrays):
@@ -237,7 +240,7 @@ def _identity(item: _Input) -> Identity | None:
     return item.value.identity() if isinstance(item.value, ObjectSource) else None
 
 
-def _download(inputs: list[_Input], progress: Callable[[str, int, int], None] | None) -> None:
+def _download(inputs: list[_Input], progress: Progress | None) -> None:
     for item in inputs:
         if item.location and item.location.download:
             item.location.download.complete(progress)

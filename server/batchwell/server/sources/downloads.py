@@ -1,29 +1,40 @@
 """A local copy of what a URL names, which the readers and the cache then treat like any files.
 
-A copy lies in a folder of its own, beside a record of each file's version. Only files whose version has changed are
-fetched again.
+Each URL has a folder in `downloads/`, which servers may share:
+
+    files/       the copy
+    record       a line of JSON for each file, with its version. Only files whose version has changed are fetched again.
+    lock         held while the copy is updated. Its date is that of the last use.
+    generation   rewritten before any change to the copy, so that a server which is reading it finds out
+    partial/     files on their way
 """
 
 import fcntl
+import filecmp
 import hashlib
 import json
+import logging
 import os
+import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from batchwell.protocol.errors import InputError, format_bytes
 from batchwell.server.cache_folder import users_cache_folder
+from batchwell.server.progress import Progress
 from batchwell.server.sources import urls
-from batchwell.server.sources.object_store import CONNECTIONS, ObjectStore, RemoteFile, RemoteListing
+from batchwell.server.sources.fetching import REPORT_SECONDS, Fetcher
+from batchwell.server.sources.file_systems import RemoteFile
+from batchwell.server.sources.object_store import ObjectStore
 
-Progress = Callable[[str, int, int], None]  # a URL, its bytes done and its bytes in all
+logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.1
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Download:
@@ -35,143 +46,175 @@ class Download:
         self._cache_dir = (cache_dir or users_cache_folder()).expanduser().absolute()
         key = hashlib.sha256(urls.unsigned(url).encode(errors="surrogatepass")).hexdigest()[:32]
         self._home = self._cache_dir / "downloads" / key
-        self._files = self._home / "files"
-        self._is_done = False
-        self.path = self._files / self.store.name
+        self._generation: str | None = None  # once the copy is complete
+        self._has_changed = False
+        self.folder = self._home / "files"
+        self.path = self.folder / self.store.name
         self.is_folder = self.store.name not in self._listing.files
 
     def complete(self, progress: Progress | None) -> None:
-        """Bring the copy up to date, once. `progress` may raise to cancel."""
-        if self._is_done:
-            return
-        try:
-            with self._locked():
-                self._update(self._listing, progress)
-        except OSError as error:
-            raise InputError(
-                f"{self.store.label}: cannot keep its copy in {self._cache_dir}: {error.strerror}. "
-                "Name another folder with --cache-dir."
-            ) from None
-        self._is_done = True
+        """Bring the copy up to date, once. `progress` may raise to cancel.
+
+        A later call raises InputError if another server has changed the copy since.
+        """
+        if self._generation is None:
+            try:
+                with self._locked(progress):
+                    _remove_unused(self._home.parent)
+                    self._update(progress)
+                    self._generation = self._read_generation()
+            except OSError as error:
+                raise InputError(
+                    f"{self.store.label}: cannot keep its copy in {self._cache_dir}: {error.strerror}. "
+                    "Name another folder with --cache-dir."
+                ) from None
+        elif self._read_generation() != self._generation:
+            raise InputError(f"{self.store.label}: it changed while it was loading. Start again when it is complete.")
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        for folder in (self._cache_dir, self._home, self._files):
+    def _locked(self, progress: Progress | None) -> Iterator[None]:
+        for folder in (self._cache_dir, self._home):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         with (self._home / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _try_lock(lock):
+                logger.info("Waiting for the server that is downloading %s", self.store.label)
+                while not _try_lock(lock):
+                    if progress:
+                        progress(self.store.label, 0, _size(self._listing.files))
+                    time.sleep(REPORT_SECONDS)
             try:
+                os.utime(lock.fileno())
+                shutil.rmtree(self._home / "partial", ignore_errors=True)  # of a server that was killed
+                for name in ("files", "partial"):
+                    (self._home / name).mkdir(exist_ok=True)
                 yield
             finally:
                 shutil.rmtree(self._home / "partial", ignore_errors=True)
                 fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough once this process has forked
 
-    def _update(self, listing: RemoteListing, progress: Progress | None) -> None:
-        record = self._read_record()
-        current = {name for name, file in listing.files.items() if record.get(name) == self._state(name, file)}
-        missing = {name: file for name, file in listing.files.items() if name not in current}
-        self._remove_all_but(listing)
-        for folder in listing.folders | {os.path.dirname(name) for name in missing}:
-            (self._files / folder).mkdir(parents=True, exist_ok=True)
+    def _update(self, progress: Progress | None) -> None:
+        files, record = self._listing.files, self._read_record()
+        missing = {
+            name: file for name, file in files.items() if name not in record or record[name] != self._state(name)
+        }
+        self._match_folders()
         if not missing:
             return
-        fetched: list[str] = []
-        try:
-            self._fetch(missing, fetched, progress)
-        except InputError:
-            with suppress(InputError):  # so that the next start goes on from here
-                self._record_unchanged(listing, [*current, *fetched])
-            raise
-        if changed := self._record_unchanged(listing, [*current, *fetched]):
+        self._write_record({name: record[name] for name in files.keys() - missing})
+        self._fetch(missing, progress)
+        # A file that is fetched in pieces, or after others, may be of a later version than the listed one.
+        now = self.store.list().files
+        if changed := {name for name in files.keys() | now if _version(files.get(name)) != _version(now.get(name))}:
+            self._write_record({name: state for name, state in self._read_record().items() if name not in changed})
             raise InputError(
-                f"{self.store.label}: {changed!r} changed while it was downloading. Start again when it is complete."
+                f"{self.store.label}: {min(changed)!r} changed while it was downloading. "
+                "Start again when it is complete."
             )
 
-    def _fetch(self, files: dict[str, RemoteFile], fetched: list[str], progress: Progress | None) -> None:
-        total, free = sum(file.size or 0 for file in files.values()), shutil.disk_usage(self._files).free
+    def _fetch(self, files: Mapping[str, RemoteFile], progress: Progress | None) -> None:
+        total, free = _size(files), shutil.disk_usage(self.folder).free
         if total > free:
             raise InputError(
                 f"{self.store.label}: its copy needs {format_bytes(total)}, but {self._cache_dir} has "
                 f"{format_bytes(free)} free. Name another folder with --cache-dir."
             )
-        meter = _Meter()
-        (self._home / "partial").mkdir(exist_ok=True)
+        lock = threading.Lock()
 
-        def fetch(name: str) -> None:
-            file, partial = files[name], self._home / "partial" / str(threading.get_ident())
-            self.store.fetch(file, partial, meter.advance)
-            if file.size not in (None, size := partial.stat().st_size):
-                raise InputError(
-                    f"{self.store.label}: {name!r} was listed with {file.size:,} bytes, but {size:,} came. "
-                    "If it changed while it was downloading, start again when it is complete."
-                )
-            partial.replace(self._files / name)
-            fetched.append(name)
+        def keep(name: str, partial: Path) -> None:
+            path = f"{self.folder}/{name}"
+            # An equal file stays, and with it the cache entry and any other server's load.
+            is_new = not (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False))
+            with lock:
+                if is_new:
+                    self._before_change()
+                    partial.replace(path)
+                if files[name].version and files[name].is_settled:
+                    record.write(json.dumps([name, self._state(name)]) + "\n")
 
-        def fetch_some() -> None:
-            while not meter.is_stopped and (name := next(waiting, None)):
-                fetch(name)
+        def report(done: int) -> None:
+            if progress:
+                progress(self.store.label, done, max(total, done))
 
-        waiting = iter(list(files))
-        with ThreadPoolExecutor(CONNECTIONS) as threads:
-            running = {threads.submit(fetch_some) for _ in range(CONNECTIONS)}
-            try:
-                while running:
-                    ended, running = wait(running, _REPORT_SECONDS, FIRST_EXCEPTION)
-                    for thread in ended:
-                        thread.result()
-                    if progress:
-                        progress(self.store.label, meter.done, max(total, meter.done))
-            finally:
-                meter.is_stopped = True
+        # A line at a time, so that the next start goes on from here even after a kill.
+        with (self._home / "record").open("a", buffering=1) as record:
+            Fetcher(self.store, self._home / "partial", keep).run(files, report)
 
-    def _record_unchanged(self, before: RemoteListing, names: list[str]) -> str | None:
-        """Record those whose version is still the listed one. Returns a file that differs now, if there is one."""
-        then, now = ({name: file[:3] for name, file in each.files.items()} for each in (before, self.store.list()))
-        changed = {name for name, _ in then.items() ^ now.items()}
-        record = {
-            name: self._state(name, file)
-            for name in names
-            if name not in changed and (file := before.files[name]).version and file.is_settled
-        }
-        (partial := self._home / "record.partial").write_text(json.dumps(record))
-        partial.replace(self._home / "record.json")
-        return min(changed, default=None)
+    def _match_folders(self) -> None:
+        """Remove what is no longer listed, and make the folders that are."""
+        wanted = {os.path.dirname(name) for name in self._listing.files} | self._listing.folders
+        wanted |= {str(parent) for folder in wanted for parent in Path(folder).parents}
+        for folder, subfolders, files in os.walk(self.folder, topdown=False):
+            prefix = os.path.join(folder, "").removeprefix(f"{self.folder}/")
+            for names, listed, remove in ((files, self._listing.files, os.unlink), (subfolders, wanted, os.rmdir)):
+                for name in names:
+                    if prefix + name not in listed:
+                        self._before_change()
+                        remove(f"{folder}/{name}")
+        for folder in wanted:
+            if not (self.folder / folder).is_dir():
+                self._before_change()
+                (self.folder / folder).mkdir(parents=True)
 
-    def _read_record(self) -> dict[str, Any]:
-        with suppress(FileNotFoundError, ValueError):
-            return dict(json.loads((self._home / "record.json").read_text()))
-        return {}
-
-    def _state(self, name: str, file: RemoteFile) -> list[Any]:
+    def _state(self, name: str) -> list[Any]:
         """The local facts are there for a copy that was replaced, edited or removed since it was recorded."""
         try:
-            status = os.stat(self._files / name)
+            status = os.stat(f"{self.folder}/{name}")
         except OSError:
             return []
+        file = self._listing.files[name]
         return [file.version, file.size, status.st_size, status.st_mtime_ns]
 
-    def _remove_all_but(self, listing: RemoteListing) -> None:
-        for folder, subfolders, files in os.walk(self._files, topdown=False):
-            relative = os.path.relpath(folder, self._files)
-            for name in files:
-                if os.path.normpath(f"{relative}/{name}") not in listing.files:
-                    os.unlink(f"{folder}/{name}")
-            for name in subfolders:
-                if f"{relative}/{name}" not in listing.folders and not os.listdir(f"{folder}/{name}"):
-                    os.rmdir(f"{folder}/{name}")
+    def _read_record(self) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        with suppress(FileNotFoundError, ValueError), (self._home / "record").open() as lines:  # the last may be cut
+            record.update(map(json.loads, lines))
+        return record
+
+    def _write_record(self, record: Mapping[str, Any]) -> None:
+        (partial := self._home / "partial/record").write_text(
+            "".join(f"{json.dumps(each)}\n" for each in record.items())
+        )
+        partial.replace(self._home / "record")
+
+    def _before_change(self) -> None:
+        if not self._has_changed:
+            (self._home / "generation").write_text(secrets.token_hex(16))
+            self._has_changed = True
+
+    def _read_generation(self) -> str:
+        with suppress(FileNotFoundError):
+            return (self._home / "generation").read_text()
+        return ""
 
 
-class _Meter:
-    """Counts bytes from any thread, and ends the other transfers once one has failed."""
+def _size(files: Mapping[str, RemoteFile]) -> int:
+    return sum(file.size or 0 for file in files.values())
 
-    def __init__(self) -> None:
-        self.is_stopped = False
-        self.done = 0
-        self._lock = threading.Lock()
 
-    def advance(self, count: int) -> None:
-        if self.is_stopped:
-            raise InputError("The download was stopped.")
-        with self._lock:
-            self.done += count
+def _version(file: RemoteFile | None) -> tuple[int | None, str] | None:
+    return (file.size, file.version) if file else None
+
+
+def _try_lock(lock: IO[str]) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _remove_unused(downloads: Path) -> None:
+    """A copy's lock stays, since another server may have it open."""
+    for path in downloads.glob("*/lock"):
+        with suppress(OSError):
+            if _is_unused(path) and (path.parent / "files").is_dir():
+                with path.open("a") as lock:
+                    if _try_lock(lock) and _is_unused(path):
+                        for name in ("generation", "record"):
+                            (path.parent / name).unlink(missing_ok=True)
+                        for name in ("partial", "files"):
+                            shutil.rmtree(path.parent / name, ignore_errors=True)
+
+
+def _is_unused(lock: Path) -> bool:
+    return lock.stat().st_mtime < time.time() - _KEPT_SECONDS

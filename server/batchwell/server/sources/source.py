@@ -92,22 +92,25 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def _first_that_exists(readings: list[tuple[str, str]], cache_dir: Path | None) -> tuple[str, Location]:
+    name, text = readings[-1]
+    if urls.START.match(text):  # first, since a folder called "s3" would pass for its path
+        return name, _url_location(text, cache_dir)
     candidates = [(name, location) for name, text in readings for location in _locations(text)]
     # A file that is really called "a[1].h5" comes before the glob.
     for name, location in sorted(candidates, key=lambda candidate: bool(candidate[1].pattern)):
         if location.files():
             return name, location
-    name, text = readings[-1]
-    if urls.START.match(text):
-        return name, _url_location(text, cache_dir)
-    raise InputError(urls.redacted(_not_found(text, readings[0][1])))
+    whole = readings[0][1]
+    if (shown := urls.label(whole)) != whole:  # a mistyped URL, whose query may have been split at a "="
+        raise InputError(
+            f"{shown}: this is neither a path nor a URL. Write [NAME=]URL[:ARRAYS], with no space before it."
+        )
+    raise InputError(_not_found(text, whole))
 
 
 def _url_location(text: str, cache_dir: Path | None) -> Location:
     """As on disk, the longest reading that names something wins."""
-    path_start = text.find("/", text.rindex("://") + 3)  # past a password's and a port's colons
-    colons = [colon.start() for colon in re.finditer("(?<!:):(?!:)", text) if 0 <= path_start < colon.start()]
-    *longer, shortest = [len(text), *reversed(colons)]
+    *longer, shortest = urls.possible_ends(text)
 
     def ending_at(end: int) -> Location:
         download = Download(text[:end], cache_dir)

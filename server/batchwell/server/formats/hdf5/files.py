@@ -24,6 +24,7 @@ class Listing:
     raws: list[RawArray] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     files: dict[Path, None] = field(default_factory=dict)  # that hold any of the values
+    links: list[tuple[str, str]] = field(default_factory=list)  # as `Contents.links`
     warnings: list[str] = field(default_factory=list)
 
 
@@ -74,6 +75,8 @@ class _Walk:
         for key in group:
             name = prefix + as_text(key)
             try:
+                if isinstance(key, str) and isinstance(link := group.get(key, getlink=True), h5py.ExternalLink):
+                    self.found.links.append((name, link.filename))
                 node = _follow(group, key)
                 if isinstance(node, h5py.Dataset):
                     self._add(name, node)
@@ -86,6 +89,7 @@ class _Walk:
 
     def _add(self, name: str, dataset: h5py.Dataset) -> None:
         raw = self.raw_of(name, dataset)
+        self.found.links += [(name, file) for file in _linked_names(dataset)]
         self.found.files.update(dict.fromkeys(_files_of(dataset)))
         self.found.raws.append(raw)
         if part := _unwritten_part(dataset, self.is_small):
@@ -105,6 +109,14 @@ def _follow(group: h5py.Group, key: str | bytes) -> Any:
             raise
         file = f"{link.filename}:" if isinstance(link, h5py.ExternalLink) else ""
         raise Unservable(f"it is a dangling link, to {file}{link.path}.") from None
+
+
+def _linked_names(dataset: h5py.Dataset) -> list[str]:
+    names = [name for name, _, _ in dataset.external or ()]
+    if dataset.is_virtual:
+        plist = dataset.id.get_create_plist()
+        names += map(plist.get_virtual_filename, range(plist.get_virtual_count()))
+    return [name for name in dict.fromkeys(names) if name != "."]
 
 
 def _files_of(dataset: h5py.Dataset) -> list[Path]:

@@ -42,7 +42,7 @@ def describe(path: Path, options: ReadOptions) -> Contents:
         raise InputError(f"{path}: this HDF5 file holds no arrays.")
     warnings += listing.warnings
     raws = anndata.interpreted(listing.raws, encodings, warnings)
-    return contents_of(raws, listing.left_out, files=tuple(listing.files), warnings=warnings)
+    return contents_of(raws, listing.left_out, files=tuple(listing.files), links=listing.links, warnings=warnings)
 
 
 def _is_pytables_bool(dataset: h5py.Dataset) -> bool:

@@ -28,6 +28,7 @@ def describe(path: Path, options: ReadOptions) -> Contents:
         [raw.transposed() if in_matlab_order else raw for raw in listing.raws],
         listing.left_out,
         files=tuple(listing.files),
+        links=listing.links,
         warnings=listing.warnings,
         samples_at_either_end=True,
         axes_reversed=in_matlab_order,
