@@ -266,6 +266,14 @@ def test_the_manual_lists_every_option():
         assert re.search(rf"^\| [^|]*`--{option.key}[ `]", reading, re.M), option.name
 
 
+def test_the_help_cuts_no_flag_short_on_80_columns(batchwell, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown = batchwell("serve", "--help").out
+    assert "--ignore-attribute" in shown
+    assert "--no-sample-per-file" in shown
+    assert "…" not in shown
+
+
 def test_the_manuals_file_is_accepted(project):
     (text,) = code_blocks(MANUAL, language="toml")
     assert config_file.read(config(project, text)).datasets

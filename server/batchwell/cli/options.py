@@ -117,9 +117,11 @@ def _parameter(option: Option, panel: str | None) -> inspect.Parameter:
     shown: dict[str, Any] = {"metavar": option.metavar, "help": option.help, "show_default": False}
     if option is SOURCES:
         info = typer.Argument(**shown)
+    elif option.kind is Kind.SWITCH:
+        # In one panel with the others, the column of --no- flags would cut names short on 80 columns.
+        info = typer.Option(f"--{option.key}/--no-{option.key}", rich_help_panel=f"{panel} switches", **shown)
     else:
-        flag = f"--{option.key}/--no-{option.key}" if option.kind is Kind.SWITCH else f"--{option.key}"
-        info = typer.Option(flag, rich_help_panel=panel, **shown)
+        info = typer.Option(f"--{option.key}", rich_help_panel=panel, **shown)
     # A path stays text here, so that a missing or unreadable one gets our message and not a usage error.
     parsed: Any = {Kind.SWITCH: bool, Kind.LIST: list[str], Kind.PER_FIELD: list[str]}.get(option.kind, str)
     annotation = Annotated[parsed | None, info]
