@@ -110,12 +110,13 @@ class BatchStream(IterableDataset[Any], Generic[DatasetT]):
         """An object with this stream's `set_epoch`, for code that was written for a DataLoader.
 
         Raises:
-            BatchwellError: If Accelerate's `skip_first_batches` asks, since it cannot skip in a stream.
+            BatchwellError: If Accelerate's `skip_first_batches` or Ray's `prepare_data_loader` asks, since they
+                need a DataLoader.
 
         Example:
             >>> stream.sampler.set_epoch(epoch)
         """
-        checks.refuse_skipping()
+        checks.refuse_rebuilding()
         return _Sampler(self)
 
     @property

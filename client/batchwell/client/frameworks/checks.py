@@ -3,11 +3,11 @@
 import functools
 import sys
 
-from batchwell.client.frameworks import accelerate, lightning, pytorch, transformers
+from batchwell.client.frameworks import accelerate, lightning, pytorch, ray, transformers
 from batchwell.client.frameworks.library import Callers
 from batchwell.protocol.sampling.steps import Cursor, EpochShard
 
-_FRAMEWORKS = (lightning.LIGHTNING, accelerate.ACCELERATE, transformers.TRANSFORMERS)
+_FRAMEWORKS = (lightning.LIGHTNING, accelerate.ACCELERATE, transformers.TRANSFORMERS, ray.RAY)
 _MODULES = frozenset(name for each in _FRAMEWORKS for name in (*each.packages, *each.functions))
 
 
@@ -21,8 +21,10 @@ def refuse_second_sharding(callers: Callers, world_size: int) -> None:
     accelerate.refuse_second_sharding(callers, world_size, fix)
 
 
-def refuse_skipping() -> None:
+def refuse_rebuilding() -> None:
+    """A framework may ask for the sampler to build another DataLoader, as if the stream were one."""
     callers = framework_callers()
+    ray.refuse_new_sampler(callers)
     fix = transformers.SKIPPING_FIX if transformers.is_calling(callers) else accelerate.SKIPPING_FIX
     accelerate.refuse_skipping(callers, fix)
 
@@ -34,6 +36,7 @@ def is_training_loop(callers: Callers) -> bool:
 
 def check_pass(callers: Callers, stream: object, shard: EpochShard, start: Cursor) -> None:
     """Call as a pass starts, in the trainer or in the first worker."""
+    ray.warn_of_prefetching(callers)
     fetcher = pytorch.current_fetcher() if pytorch.is_called_by_loader() else None
     if fetcher and pytorch.LOADERS.read(fetcher.object, "dataset") is stream:
         collate = transformers.unwrapped_collator(pytorch.LOADERS.read(fetcher.object, "collate_fn"))
