@@ -5,14 +5,16 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from batchwell.client.arguments import checked_integer, checked_seed
 from batchwell.client.dataset import Dataset
 from batchwell.client.decode.options import DecodeOptions
 from batchwell.client.devices import DeviceArgument
 from batchwell.client.epochs import ranks
+from batchwell.client.epochs.feeder import EpochBatches
 from batchwell.client.epochs.mixture_state import MixtureState
+from batchwell.client.epochs.passes import Pass
 from batchwell.client.fields import FieldInfo
 from batchwell.client.loader_arguments import explains_loader_arguments
 from batchwell.client.rows.joined import Joined, Part
@@ -21,7 +23,11 @@ from batchwell.client.rows.selection import Selection
 from batchwell.client.stream import BatchStream
 from batchwell.protocol.errors import BatchwellError, unknown_name
 from batchwell.protocol.sampling.mixed import MOST_ROWS, Mixed, MixedPart
-from batchwell.protocol.sampling.steps import Cursor
+
+_LOADED_TOO_LATE = (
+    "The loaded state moves the mixture's parts, which the running workers of a DataLoader cannot learn. Load it "
+    "before the loader starts them, or make a new loader."
+)
 
 
 def concat(*datasets: Dataset) -> Dataset:
@@ -93,6 +99,9 @@ class Mixture:
     def __len__(self) -> int:
         return self._rows
 
+    def __getitem__(self, rows: Any) -> NoReturn:
+        raise TypeError("A mixture has no rows of its own. Use its .batches(), or index one of its parts.")
+
     @property
     def fields(self) -> Mapping[str, FieldInfo]:
         """The fields that the parts share, as `Dataset.fields` tells of them."""
@@ -161,7 +170,7 @@ class _MixtureStream(BatchStream[Mixture]):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
-        return {**state, "mixture": self._mixture.save(Cursor(state["epoch"], state["position"]))}
+        return {**state, "mixture": self._mixture.save(state)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not isinstance(state_dict, Mapping) or "mixture" not in state_dict:
@@ -175,10 +184,7 @@ class _MixtureStream(BatchStream[Mixture]):
                 "a state of the stream itself can change those. If that run began with one, load it here first too."
             )
         if is_changed and self._workers.has_readers():
-            raise BatchwellError(
-                "This state moves the mixture's parts, which the running workers of a DataLoader would not learn. "
-                "Load it before the loader starts them, or make a new loader."
-            )
+            raise BatchwellError(_LOADED_TOO_LATE)
         # The parts have been compared one by one.
         super().load_state_dict(
             {**state, "fingerprint": self._description.fingerprint, "rows": self._sampling.identity["rows"]}
@@ -187,6 +193,12 @@ class _MixtureStream(BatchStream[Mixture]):
         if is_changed:
             self._sampling = dataclasses.replace(self._sampling, mixture=order)
             self._feeder = self._feeder.with_sampling(self._sampling)
+            self._workers.outdate_copies()  # of workers that are still starting, or that may read another stream
+
+    def _start_pass(self, pass_: Pass) -> EpochBatches:
+        if self._workers.is_outdated_copy():
+            raise BatchwellError(_LOADED_TOO_LATE)
+        return super()._start_pass(pass_)
 
 
 def _part(label: str, dataset: Any) -> Part:
@@ -214,6 +226,6 @@ def _checked_weights(weights: Any, parts: Mapping[str, Dataset]) -> dict[str, fl
             raise ValueError(f"The weight of {name!r} must be finite and not negative, but is {weight}.")
     if missing := [name for name in parts if name not in weights]:
         raise ValueError(f"weights has none for {missing}. Give every part a weight; 0 pauses it.")
-    if not any(weights.values()):
+    if not any(map(float, weights.values())):
         raise ValueError("All weights are zero, so no row can be drawn. Give at least one part a positive weight.")
     return {name: float(weights[name]) for name in parts}

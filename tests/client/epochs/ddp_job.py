@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
-from batchwell.client import DatasetChanged, connect
+from batchwell.client import DatasetChanged, connect, mix
 from tests.client.model import batches_of, ignore_torchs_advice, loader_of, rows_of
 
 ROWS, BATCH_SIZE = 97, 8  # the last step has one row
@@ -53,6 +53,22 @@ def train(data, stream):
     }
 
 
+def mixed(datasets):
+    """A pass, then one with other weights from rank 1's state, and the warnings of weights that differ by rank."""
+    parts = {"low": datasets["shared"].subset(slice(60)), "high": datasets["wire"].subset(slice(60, None))}
+    model, stream = DistributedDataParallel(torch.nn.Linear(1, 1)), mix(parts, rows=33).batches(BATCH_SIZE, "y")
+    first = trained(stream, model)
+    states = [stream.state_dict()]
+    dist.broadcast_object_list(states, src=1)
+    changed = mix(parts, {"low": 3, "high": 1}, rows=40).batches(5, "y")
+    changed.load_state_dict(states[0])
+    second = trained(loader_of(changed, 1), model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        batches_of(mix(parts, {"low": 1, "high": dist.get_rank()}).batches(4, "y"))
+    return {"passes": [first, second], "warnings": [str(each.message) for each in caught]}
+
+
 def seeded_by_rank(data):
     """The warnings of streams that are meant to agree, and then of two that do not."""
     rank = dist.get_rank()
@@ -90,6 +106,7 @@ def under_torchrun(folder, address, other_address):
     streams = {transport: data.batches(BATCH_SIZE, "y") for transport, data in datasets.items()}
     dist.init_process_group("gloo")
     results = {transport: train(data, streams[transport]) for transport, data in datasets.items()}
+    results["mixed"] = mixed(datasets)
     results["seeds"] = seeded_by_rank(datasets["shared"])
     results["errors"] = served_other_data([address, other_address])
     finish(folder, results)

@@ -48,6 +48,13 @@ def test_torchrun(address, tmp_path):
             assert results["alone"] == order(ROWS, 0, seed=rank)
         assert sorted(row for each in ranks for row in each[transport]["evaluated"]) == list(range(ROWS))
 
+    first, second = (
+        [row for each in ranks for batch in each["mixed"]["passes"][epoch] for row in batch] for epoch in range(2)
+    )
+    assert (len(first), len(set(first + second))) == (33 + 1, 33 + 40)  # one row pads the last step
+    assert sum(row < 60 for row in second) == 30
+    assert ["mixed by" in warning for each in ranks for warning in each["mixed"]["warnings"]] == [True]
+
     assert [each["seeds"]["false alarms"] for each in ranks] == [0, 0]
     warnings = [warning for each in ranks for warning in each["seeds"]["warnings"]]
     assert sorted("SHA-256" in warning for warning in warnings) == [False, True]  # of the seed, and of the split

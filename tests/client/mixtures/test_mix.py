@@ -2,8 +2,11 @@ import contextlib
 import itertools
 import json
 import math
+import multiprocessing
+import pickle
 import random
 import threading
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import batchwell as bw
+from batchwell.client.gather import runs
 from tests.client.mixtures.parts import FIRST_IDS, SIZES
 from tests.support import numbered
 
@@ -61,7 +65,8 @@ def test_packs_mix_with_windows_of_a_stream_of_tokens(parts):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_shares_hold_and_no_row_comes_early_through_any_changes(parts, seed):
+def test_shares_hold_and_no_row_comes_early_through_any_changes(parts, seed, monkeypatch):
+    monkeypatch.setattr(runs, "_RUN_EPOCHS", 2)  # or each of these short streams would read hundreds of epochs ahead
     choose, state, seen = random.Random(seed), None, []
     weights, rows, since = WEIGHTS, None, 0
     for _ in range(8):
@@ -100,7 +105,17 @@ def test_a_resumed_run_gives_what_an_unbroken_one_does_also_after_a_change(parts
     batches = iter(stream)
     next(batches), next(batches)
     resumed.load_state_dict(stream.state_dict())
-    assert ids(resumed) + ids(resumed) == ids(batches) + ids(stream)
+    copied = pickle.loads(pickle.dumps(resumed))  # as for a spawned worker
+    assert ids(resumed) + ids(resumed) == ids(copied) + ids(copied) == ids(batches) + ids(stream)
+
+
+def test_a_change_repeats_no_row_of_passes_that_ran_side_by_side(parts):
+    before, after = bw.mix(parts, rows=20).batches(2, "id"), bw.mix(parts, WEIGHTS, rows=10).batches(2, "id")
+    pairs = zip(before, before, strict=True)
+    seen = [each for _ in range(4) for each in ids(next(pairs))]
+    after.load_state_dict(before.state_dict())
+    seen += ids(after) + ids(after) + ids(after)
+    assert len(set(seen)) == len(seen) == 30
 
 
 def test_ranks_take_equal_steps(parts):
@@ -119,6 +134,26 @@ def test_workers_give_the_same_batches_and_follow_a_change_made_before_they_star
     list(before)
     with pytest.raises(bw.BatchwellError, match="before the loader starts"):
         behind.load_state_dict(before.state_dict())
+
+
+def test_workers_that_were_starting_during_a_change_refuse_to_give_the_old_order(parts):
+    before, stream = bw.mix(parts).batches(10, "id"), bw.mix(parts, WEIGHTS).batches(10, "id")
+    before.set_epoch(1)
+    loaded = multiprocessing.Event()
+    loader = DataLoader(stream, None, num_workers=1, persistent_workers=True, worker_init_fn=lambda _: loaded.wait(60))
+    iter(loader)
+    stream.load_state_dict(before.state_dict())
+    loaded.set()
+    with pytest.raises(bw.BatchwellError, match="before the loader starts"):
+        list(loader)
+
+
+def test_a_run_behind_workers_can_change_between_epochs(parts):
+    before, after = bw.mix(parts, rows=50).batches(10, "id"), bw.mix(parts, WEIGHTS).batches(16, "id")
+    seen = ids(DataLoader(before, batch_size=None, num_workers=1))
+    before.set_epoch(1)
+    after.load_state_dict(before.state_dict())
+    assert_no_row_twice_before_all_once(seen + ids(after))
 
 
 def test_a_stateful_loader_resumes_but_cannot_change_the_weights(parts):
@@ -161,6 +196,7 @@ def test_a_stream_goes_on_when_one_parts_server_returns(address, transport):
         ({"weights": WEIGHTS | {"b": math.inf}}, "'b' must be finite"),
         ({"weights": WEIGHTS | {"b": "1"}}, "'b' must be a number"),
         ({"weights": dict.fromkeys("abc", 0)}, "All weights are zero"),
+        ({"weights": dict.fromkeys("abc", Fraction(1, 10**400))}, "All weights are zero"),
         ({"weights": WEIGHTS | {"d": 1}}, "part 'd'"),
         ({"weights": {"a": 1}}, r"none for \['b', 'c'\]"),
         ({"weights": [1, 2, 3]}, "by name"),
@@ -179,6 +215,11 @@ def test_bad_parts_are_named(parts):
         bw.mix(list(parts.values()))
     with pytest.raises(TypeError, match="to one mix"):
         bw.mix({"inner": bw.mix(parts)})
+
+
+def test_a_mixture_in_a_datasets_place_points_to_its_batches(parts):
+    with pytest.raises(TypeError, match=r"\.batches\(\)"):
+        list(DataLoader(bw.mix(parts), batch_size=4))
 
 
 def test_another_streams_state_is_refused_and_changes_nothing(parts):

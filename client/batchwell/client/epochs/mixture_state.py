@@ -21,8 +21,11 @@ class MixtureState(NamedTuple):
     identities: Mapping[str, str]  # of each part's data
     removed: Mapping[str, Mapping[str, Any]] = {}
 
-    def save(self, cursor: Cursor) -> dict[str, Any]:
-        drawn = self.order.drawn(cursor)
+    def save(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What goes under "mixture" in this state of its stream."""
+        # Of passes that run side by side the furthest counts, so that a change gives none of their rows again.
+        begun = [Cursor(*start) for start in state.get("next_passes", ()) if start[1]]
+        drawn = self.order.drawn(max([Cursor(state["epoch"], state["position"]), *begun]))
         parts = {name: dict(entry) for name, entry in self.removed.items()}
         for name, part in self.order.parts.items():
             parts[name] = _entry(self.identities[name], part.weight, part.drawn, drawn[name])

@@ -37,6 +37,7 @@ class _SharedEpochState(ctypes.Structure):
         ("pass_number", ctypes.c_int64),  # of the loader's passes, from 1
         ("early_start", ctypes.c_int64 * 2),  # as chosen at `iter(loader)`
         ("start", ctypes.c_int64 * 2),  # as chosen before the workers' first fetch
+        ("is_outdated", ctypes.c_bool),  # the trainer's stream has another order than the workers' copies
         # Written by the workers.
         ("read_pass_number", ctypes.c_int64),  # the latest pass in which one of them read this stream
         ("read_epoch", ctypes.c_int64),  # the latest epoch that one read in that pass
@@ -98,6 +99,15 @@ class WorkerLink:
         """Whether workers that are still there have read their copies of the stream."""
         self.sync()
         return any(group.shared.read_pass_number for group in self._groups)
+
+    def outdate_copies(self) -> None:
+        """Tell the workers that exist now that the stream has changed since it was copied for them."""
+        for group in self._groups:
+            group.shared.is_outdated = True
+
+    def is_outdated_copy(self) -> bool:
+        trainer = self._own_trainer()
+        return trainer is not None and trainer.is_outdated
 
     def has_unstarted_pass(self, asking: "_WorkerGroup") -> bool:
         others = (group for group in self._groups if group is not asking)
@@ -179,6 +189,10 @@ class _TrainerView:
         self._schedule: Schedule | None = None  # the last that came from the trainer
         self._start = Cursor(*shared.early_start)
         self._is_following = True  # until this worker starts the pass, or chooses its own start
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self._shared.is_outdated)
 
     def receive(self) -> None:
         shared, fetcher = self._shared, pytorch.current_fetcher()
