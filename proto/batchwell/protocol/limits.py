@@ -1,6 +1,7 @@
 """The most that a server accepts of each thing. docs/server.md lists them for users."""
 
-OPEN_STREAMS = 1024  # StreamBatches, ReadRows, ReadSpans and ReadNames calls at once
+OPEN_STREAMS = 4096  # StreamBatches, ReadRows, ReadSpans and ReadNames calls at once
+WAITING_CALLS = 1 << 14  # that have arrived and not begun
 BATCH_BYTES = 8 << 30  # of one batch on the wire
 BATCH_SIZE = 1 << 32
 WORLD_SIZE = 1 << 20

@@ -210,14 +210,18 @@ def test_streams_past_the_limit_are_refused_and_a_trainer_waits_its_turn(source,
     request = pb.StreamBatchesRequest(batch_size=4000, steps=2, fields=["x"])
     with ServerProcess(*source, command=serve_command) as server, open_channel(server.address, *narrow) as channel:
         stub = BatchwellServiceStub(channel)
+        assert open_streams(stub) == 0
+        process = psutil.Process(server.process.pid)
+        process.suspend()  # so that all the calls arrive at once, and none of those may be dropped
         stalled = [stub.StreamBatches(request) for _ in range(limits.OPEN_STREAMS)]
+        process.resume()
         eventually(lambda: open_streams(stub) == limits.OPEN_STREAMS)
-        with refused("RESOURCE_EXHAUSTED", "limit of 1,024 open streams"):
+        with refused("RESOURCE_EXHAUSTED", "limit of 4,096 open streams"):
             stream(stub)
         trainer = new_trainer()
         trainer.do("open", server.address)
         trainer.begin("take", 3)
-        eventually(lambda: "limit of 1,024 open streams" in trainer.stderr)
+        eventually(lambda: "limit of 4,096 open streams" in trainer.stderr)
 
         for call in stalled:
             call.cancel()

@@ -13,7 +13,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from batchwell.protocol import calls
+from batchwell.protocol import calls, limits
 from batchwell.server.control.connection import socket_beside
 from batchwell.server.control.messages import new_socket
 from batchwell.server.serving import listening
@@ -38,6 +38,9 @@ _OPTIONS = (
     ("grpc.keepalive_time_ms", 120_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # gRPC would start to cancel calls at random once 1,000 wait for the event loop.
+    ("grpc.server.max_pending_requests", limits.WAITING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", limits.WAITING_CALLS),
 )
 
 
