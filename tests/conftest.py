@@ -7,14 +7,26 @@ import pytest
 ROOT = Path(__file__).parent.parent
 DOCKER = ROOT / "docker"
 
-# The tests share the cores, where OpenMP's idle threads would spin in the way of the busy ones.
+# The tests share the cores, where the idle threads of OpenMP and OpenBLAS would spin in the way of the busy ones.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 # Child processes import this checkout too, installed or not.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(ROOT), *(str(ROOT / part) for part in ("proto", "server", "client"))]
     + [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
 )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the imported modules, which it would scan again and again, also in each fork."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_ignore_collect(collection_path, config):
