@@ -21,6 +21,7 @@ from batchwell.server.sources.options import ReadOptions
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _ZARR_NODES = ZARR_METADATA[:3]  # one of these makes a folder an array or a group
 _HEAD_BYTES = 4096
+_CONTROLS = bytes(set(range(32)) - set(b"\t\n\r"))
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _LLMC = (struct.pack("<I", 20240520), struct.pack("<I", 20240801))
 _MEGATRON_INDEX = b"MMIDIDX\0\0"
@@ -111,7 +112,7 @@ def _is_megatron(probe: Probe) -> bool:
 
 def _is_text(probe: Probe) -> bool:
     head = probe.unzipped
-    controls = sum(byte < 32 and byte not in b"\t\n\r" for byte in head)
+    controls = len(head) - len(head.translate(None, _CONTROLS))
     has_mark = head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff"))
     return probe.has_encoding or has_mark or 20 * controls < len(head)
 
