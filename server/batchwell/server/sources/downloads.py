@@ -17,7 +17,6 @@ import logging
 import os
 import secrets
 import shutil
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -118,18 +117,15 @@ class Download:
                 f"{self.store.label}: its copy needs {format_bytes(total)}, but {self._cache_dir} has "
                 f"{format_bytes(free)} free. Name another folder with --cache-dir."
             )
-        lock = threading.Lock()
 
         def keep(name: str, partial: Path) -> None:
             path = f"{self.folder}/{name}"
             # An equal file stays, and with it the cache entry and any other server's load.
-            is_new = not (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False))
-            with lock:
-                if is_new:
-                    self._before_change()
-                    partial.replace(path)
-                if files[name].version and files[name].is_settled:
-                    record.write(json.dumps([name, self._state(name)]) + "\n")
+            if not (os.path.isfile(path) and filecmp.cmp(partial, path, shallow=False)):
+                self._before_change()
+                os.replace(partial, path)
+            if files[name].version and files[name].is_settled:
+                record.write(json.dumps([name, self._state(name)]) + "\n")
 
         def report(done: int) -> None:
             if progress:

@@ -1,8 +1,10 @@
 """The few calls that we make of an fsspec file system, and what differs between S3, HTTP and the rest."""
 
+import asyncio
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
@@ -40,7 +42,7 @@ class Entry(NamedTuple):
 class FileSystem:
     """The store of one URL. Paths lack the URL's query, which goes with every request."""
 
-    reads_ranges = False  # whether a file is best fetched in pieces, with `read`
+    reads_ranges = False  # whether a large file may be fetched in pieces, with `read`
     host_parts = 0  # how many parts of a path come before any that may be a glob
 
     def __init__(self, url: str, query: str = "", **options: Any) -> None:
@@ -51,9 +53,10 @@ class FileSystem:
         self.query = query
         # An archive's members may all have one fixed date.
         self._version_keys = _CONTENT_KEYS if "::" in url else _CONTENT_KEYS + _TIME_KEYS
+        self._is_async = "::" not in url and self._system.async_impl
         # Others, such as FTP and tar, share one connection or file position, and threads would mix their files.
-        is_thread_safe = "::" not in url and (self._system.async_impl or url.startswith(("hf://", "file://")))
-        self.connections = CONNECTIONS if is_thread_safe else 1
+        is_thread_safe = "::" not in url and url.startswith(("hf://", "file://"))
+        self.connections = CONNECTIONS if self._is_async or is_thread_safe else 1
 
     def url(self, path: str) -> str:
         return str(self._system.unstrip_protocol(path))
@@ -78,19 +81,21 @@ class FileSystem:
             elif is_folder and isinstance(self, _S3):  # of keys with two slashes in a row
                 yield Entry([""], path, True)
 
-    def read(self, path: str, start: int, end: int) -> bytes:
-        content: bytes = self._system.cat_file(path + self.query, start=start, end=end)
+    async def read(self, path: str, start: int, end: int) -> bytes:
+        content: bytes = await self._system._cat_file(path + self.query, start=start, end=end)
         return content
 
-    def download(self, path: str, destination: Path, advance: Callable[[int], None]) -> None:
+    async def download(self, path: str, destination: Path, advance: Callable[[int], None], threads: Executor) -> None:
         """`advance` is told of each number of bytes that arrives, on any thread."""
         from fsspec.callbacks import Callback
 
-        class Reporter(Callback):  # type: ignore[misc]
-            def relative_update(self, inc: int = 1) -> None:
-                advance(inc)
-
-        self._system.get_file(path + self.query, str(destination), callback=Reporter())
+        callback = Callback()
+        callback.relative_update = lambda inc=1: advance(inc)
+        arguments = (path + self.query, str(destination))
+        if self._is_async:  # fsspec's async methods are public, though their names start with an underscore
+            await self._system._get_file(*arguments, callback=callback)
+        else:
+            await asyncio.wrap_future(threads.submit(self._system.get_file, *arguments, callback=callback))
 
     def _file(self, path: str, info: Mapping[str, Any]) -> RemoteFile:
         return RemoteFile(
@@ -105,7 +110,8 @@ class _S3(FileSystem):
         import fsspec
 
         settings = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        super().__init__(url, query, config_kwargs={"max_pool_connections": CONNECTIONS} | settings)
+        # When s3fs splits an object itself, it does not retry a cut connection.
+        super().__init__(url, query, max_concurrency=1, config_kwargs={"max_pool_connections": CONNECTIONS} | settings)
 
 
 class _Web(FileSystem):
@@ -122,7 +128,7 @@ class _Web(FileSystem):
             "requote_redirect_url": False,  # a signature covers a URL as it is spelt
         }
         super().__init__(_quoted(url), _quoted(mark + query), client_kwargs=settings, encoded=bool(query))
-        self.path, self.connections = _quoted(url), CONNECTIONS
+        self.path, self._is_async, self.connections = _quoted(url), True, CONNECTIONS  # "::" may be in an address
 
     def name(self, part: str) -> str:
         return unquote(part, errors="surrogateescape")
@@ -153,9 +159,9 @@ class _Web(FileSystem):
             if is_below and (below := parts[len(above) :]):
                 yield Entry(below, "/".join([folder, *below]), link.path.endswith("/"))
 
-    def download(self, path: str, destination: Path, advance: Callable[[int], None]) -> None:
+    async def download(self, path: str, destination: Path, advance: Callable[[int], None], threads: Executor) -> None:
         with _as_os_errors():
-            super().download(path, destination, advance)
+            await super().download(path, destination, advance, threads)
 
 
 def open_file_system(url: str) -> FileSystem:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tarfile
+import threading
 import time
 
 import numpy as np
@@ -10,7 +11,8 @@ import pytest
 
 from batchwell.protocol.errors import InputError
 from batchwell.server.planning import ReadOptions, specs_from_sources
-from batchwell.server.sources import fetching
+from batchwell.server.sources import fetching, file_systems
+from batchwell.server.sources.file_systems import FileSystem
 from tests.server.sources.urls.stores import (
     CuttingRelay,
     answer,
@@ -31,7 +33,9 @@ def test_an_object_that_changes_after_it_was_listed_is_named(remote, change):
     same(load(f"{remote.url}/*.npy")["data"], {"rewritten": [1, 2], "removed": [1], "added": [1, 1, 2]}[change])
 
 
-def test_s3_goes_on_after_a_cut_connection(bucket, monkeypatch):
+@pytest.mark.parametrize("piece_bytes", [fetching.PIECE_BYTES, 2 << 20], ids=["whole", "in pieces"])
+def test_s3_goes_on_after_a_cut_connection(bucket, monkeypatch, piece_bytes):
+    monkeypatch.setattr(fetching, "PIECE_BYTES", piece_bytes)
     values = np.arange(300_000)
     bucket.put("x.npy", npy(values))
     with contextlib.closing(CuttingRelay(int(bucket.endpoint.rpartition(":")[2]), 1 << 20)) as relay:
@@ -72,6 +76,42 @@ def test_a_large_object_comes_in_pieces(bucket, monkeypatch):
     monkeypatch.setattr(fetching, "PIECE_BYTES", 1000)
     bucket.put("x.npy", npy(np.arange(1000)))
     same(load(f"{bucket.url}/x.npy")["data"], np.arange(1000))
+
+
+def test_an_object_that_changes_between_its_pieces_is_not_served_mixed(bucket, monkeypatch):
+    read = FileSystem.read
+
+    async def read_and_rewrite(system, path, start, end):
+        content = await read(system, path, start, end)
+        if start == 0:
+            bucket.put("x.npy", npy(np.full(1000, 2)))
+        return content
+
+    bucket.put("x.npy", npy(np.full(1000, 1)))
+    monkeypatch.setattr(fetching, "PIECE_BYTES", 5000)
+    with monkeypatch.context() as patch:
+        patch.setattr(file_systems, "CONNECTIONS", 2)
+        patch.setattr(FileSystem, "read", read_and_rewrite)
+        assert "'x.npy' changed while it was downloading" in refusal(f"{bucket.url}/x.npy")
+    same(load(f"{bucket.url}/x.npy")["data"], np.full(1000, 2))
+
+
+def test_files_come_at_once_and_a_cancel_does_not_wait_for_a_silent_server(site, cache):
+    for number in range(4):
+        site.put(f"{number}.npy", npy([number]))
+    (spec,) = specs_from_sources([f"{site.url}/*.npy"], ReadOptions())
+    is_cancelled, answered = threading.Event(), []
+    site.server.before_get = lambda handler: is_cancelled.wait(30) or answered.append(handler.path)
+
+    def cancel(*_):
+        if len(site.server.fetched) == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        spec.download(cancel)
+    is_cancelled.set()
+    assert not answered
+    assert not list(cache.rglob("partial"))
 
 
 def test_an_archives_members_are_not_mixed_nor_known_by_their_date(tmp_path):

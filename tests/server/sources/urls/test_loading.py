@@ -1,5 +1,6 @@
 """A URL gives what the same files give on disk."""
 
+import importlib
 import io
 import os
 import shutil
@@ -25,14 +26,21 @@ def test_a_file_with_a_name_and_a_selector(remote):
     same(loaded["x"], np.arange(6))
 
 
-def test_other_file_systems_and_missing_ones(tmp_path, monkeypatch):
+def test_other_file_systems_and_an_unknown_one(tmp_path):
     np.save(tmp_path / "x.npy", [3])
     archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "x.npy")
     same(load(f"file://{tmp_path}/x.npy")["data"], [3])
     same(load(f"zip://x.npy::file://{archive}")["data"], [3])
     assert "nope" in refusal("nope://bucket/x.npy")
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    assert "pip install 'batchwell[gcs]'" in refusal("gs://bucket/x.npy")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "package", "extra"), [("s3", "s3fs", "s3"), ("gs", "gcsfs", "gcs"), ("http", "aiohttp", "http")]
+)
+def test_a_missing_package_names_its_extra(site, monkeypatch, scheme, package, extra):
+    monkeypatch.delitem(importlib.import_module("fsspec.registry")._registry, scheme, raising=False)
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f"pip install 'batchwell[{extra}]'" in refusal(site.url.replace("http", scheme) + "/x.npy")
 
 
 @pytest.mark.parametrize(
