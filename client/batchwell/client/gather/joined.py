@@ -33,7 +33,7 @@ from batchwell.client.rows.spans import STORED_ROWS
 from batchwell.protocol.schema import ROW_NUMBERS, AnySpec, FieldSpec, VaryingSpec
 from batchwell.protocol.segments import Rows, as_rows
 
-_HOST_BLOCK_BYTES = 4 << 20
+_HOST_BLOCK_BYTES = 16 << 20  # larger than one source's, since each block costs a task and a plan for every part
 _GPU_BLOCK_BYTES = 32 << 20
 _BLOCKS_AHEAD = 2
 
