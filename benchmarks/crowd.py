@@ -1,24 +1,31 @@
-"""One of 64 parts' servers, called as 1,024 trainers would call it. docs/cluster.md works out a cluster from this.
+"""Each end of a cluster of 64 parts and 1,024 trainers, by the wire. docs/deployment.md works out the whole from this.
 
-Each caller has a connection of its own and keeps two calls open, as a trainer does. It drops what it receives.
+The server's callers each have a connection of their own and keep two calls open, as a trainer does, but drop what they
+receive. The trainer is a real one, of 64 real servers.
 """
 
 import asyncio
+import contextlib
+import functools
 import resource
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import grpc
 import numpy as np
 import psutil
+import torch
 
-from batchwell.client.gather.wire import RUN_BYTES
+from batchwell.client import connect
+from batchwell.client.gather.parts import task_bytes_for
 from batchwell.protocol.calls import SERVICE
 from batchwell.server import serve
 from batchwell.v1 import batchwell_pb2 as pb
 from benchmarks.harness import cpu_seconds, interleaved, show
-from benchmarks.workloads import SMALL_IMAGES
+from benchmarks.workloads import SMALL_IMAGES, as_tensors, check_epoch
 
 SERVERS, TRAINERS, OPEN_CALLS = 64, 1024, 2
 SECONDS = 3
@@ -26,8 +33,39 @@ _OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)
 
 
 def measure() -> dict[str, Any]:
+    return {"a trainer of 64 parts": _trainer(), "a server of 1,024 trainers": _server()}
+
+
+def _trainer() -> dict[str, Any]:
+    torch.set_num_threads(1)
+    arrays, process = SMALL_IMAGES.arrays(), psutil.Process()
+
+    def megabytes_a_cpu_second(loader: Any) -> float:
+        before = cpu_seconds([process])
+        rows = sum(len(batch[0]) for _ in range(10) for batch in loader)
+        return rows * SMALL_IMAGES.row_bytes / 1e6 / (cpu_seconds([process]) - before)
+
+    with contextlib.ExitStack() as stack:
+        np.savez(path := Path(stack.enter_context(tempfile.TemporaryDirectory()), "data.npz"), **arrays)
+        whole, *parts = (
+            stack.enter_context(serve({"data": path}, device="cpu", part=part)).address
+            for part in [None, *(f"{index}/{SERVERS}" for index in range(SERVERS))]
+        )
+        start = time.perf_counter()
+        datasets = {"64 parts": connect(parts, transport="wire")}
+        seconds = time.perf_counter() - start
+        datasets["one server"], trials = connect(whole, transport="wire"), {}
+        for name, data in datasets.items():
+            loader = data.batches(SMALL_IMAGES.batch_size, SMALL_IMAGES.names, device="cpu")
+            check_epoch(name, loader, as_tensors(arrays))
+            trials[name] = functools.partial(megabytes_a_cpu_second, loader)
+        return {"seconds to connect": seconds, "MB a CPU second": interleaved(trials, 3)}
+
+
+def _server() -> dict[str, Any]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    rows = np.random.default_rng(0).integers(SMALL_IMAGES.rows, size=RUN_BYTES // SERVERS // SMALL_IMAGES.row_bytes)
+    call_rows = task_bytes_for(SERVERS) // SERVERS // SMALL_IMAGES.row_bytes
+    rows = np.random.default_rng(0).integers(SMALL_IMAGES.rows, size=call_rows)
     read = pb.ReadRowsRequest(rows=rows.tolist(), fields=SMALL_IMAGES.names).SerializeToString()
     with serve({"data": SMALL_IMAGES.arrays()}, device="cpu") as server, asyncio.Runner() as runner:
         processes = psutil.Process().children()

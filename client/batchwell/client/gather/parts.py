@@ -32,15 +32,24 @@ from batchwell.protocol.segments import Bytes, Rows, as_rows
 from batchwell.protocol.segments.gpu import GpuSegment
 from batchwell.protocol.segments.spans import copy_spans, offsets_of, put_rows
 
+_CALL_BYTES = 2 << 20  # a call costs a server as much as half a megabyte does
+_MOST_TASK_BYTES = 128 << 20
+
+
+def task_bytes_for(parts: int) -> int:
+    """How much a trainer asks of all parts at once."""
+    return min(max(parts * _CALL_BYTES, RUN_BYTES), _MOST_TASK_BYTES)
+
 
 class PartsSource(HostBlocks):
     """For whole rows of fixed shape. Each goes from its frame straight to its place in its batch."""
 
-    task_bytes, tasks_ahead = RUN_BYTES, 1
+    tasks_ahead = 1
 
     def __init__(self, route: RouteToParts, device: torch.device) -> None:
         super().__init__(device)
         self.transport = route.transport
+        self.task_bytes = task_bytes_for(len(route.parts))
         self._parts = route.parts
         self._part_layout = _layout_of(route)
         self._on_gpu = _mapped_on(device, route)
@@ -61,7 +70,7 @@ class PartsSource(HostBlocks):
                 narrow.append((rows.view(np.uint8), tensors))
                 continue
             fields.append(spec)
-            if tensors[0].nbytes > NARROW_BYTES:
+            if tensors[0].nbytes > NARROW_BYTES * len(self._parts):
                 outs.append(list(map(as_bytes, tensors)))
             else:  # copying it twice costs less than a step for each block and part
                 outs.append([np.empty((len(rows), spec.row_bytes), np.uint8)])
