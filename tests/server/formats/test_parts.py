@@ -44,7 +44,7 @@ def small_pieces(monkeypatch):
     """So that small files have many pieces, tiles and blocks."""
     for module in (fingerprint, part_hashes):
         monkeypatch.setattr(module, "PIECE_BYTES", 256)
-    monkeypatch.setattr(part_hashes, "_FIRST_BYTES", 32)
+    monkeypatch.setattr(part_hashes, "_LEAST_OVERLAP_BYTES", 32)
     for module, name in ((tiles, "_STRAIGHT_TILE_BYTES"), (tiles, "TILE_BYTES"), (hdf5_values, "TILE_BYTES")):
         monkeypatch.setattr(module, name, 400)
     monkeypatch.setattr(hdf5_values, "_LEAST_CHUNK_BYTES", 1)
