@@ -58,6 +58,8 @@ def serve(
             datasets.extend(store(specs, device=device, cache_dir=cache_dir, progress=progress))
         specs.clear()  # they remember every file of the source
         gc.collect()  # plans have cycles
+        if arrow := sys.modules.get("pyarrow"):  # its allocator keeps the blocks that reading freed
+            arrow.default_memory_pool().release_unused()
         return datasets
 
     def on_ready(host: "Host") -> None:
