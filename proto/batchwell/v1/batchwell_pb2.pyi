@@ -269,8 +269,8 @@ class PartInfo(google.protobuf.message.Message):
     count: builtins.int
     total_rows: builtins.int
     source_hash: builtins.str
-    """Of what each server knows of the whole without reading it: its schema, its samples' names and sizes, and the
-    bytes in its files. It is equal for all parts of a dataset, wherever their files lie.
+    """Of what each server knows of the whole without reading it: its schema and reading options, the names of its shards,
+    arrays and samples, and the sizes of its samples and files. It is equal for all parts, wherever their files lie.
     """
     @property
     def overlaps(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:

@@ -120,6 +120,29 @@ def test_the_source_hash_covers_the_names_and_sizes_of_other_parts_files(here):
     assert len(hashes) == 3
 
 
+def test_the_source_hash_covers_options_arrays_and_the_names_of_shards(here):
+    """Each pair is equal in its schema, its files' sizes and the rows that two servers read."""
+
+    def differ(one, other):
+        return info_of(one, 0).source_hash != info_of(other, 0).source_hash
+
+    write_images("a/{}.png", range(6))
+    crop, pad = (spec("a", image_size="4x4", image_fit=fit) for fit in ("crop", "pad"))
+    assert differ(crop, pad)
+    assert not differ(crop, spec("a", image_fit="crop", image_size=(4, 4), skip_bad=False))
+
+    np.savez("labels.npz", raw=np.arange(9), cleaned=np.arange(9))
+    assert differ(spec("d/y=labels.npz:raw"), spec("d/y=labels.npz:cleaned"))
+
+    for folder, numbers in {"shards": "012", "copy": "012", "others": "013"}.items():
+        os.mkdir(folder)
+        for number in numbers:
+            np.save(f"{folder}/{number}.npy", np.arange(9))
+    assert differ(spec("d=shards/*.npy"), spec("d=others/*.npy"))
+    assert not differ(spec("d=shards/*.npy"), spec("d=copy/*.npy"))
+    assert not differ(spec("d=shards/0.npy"), spec("d=copy/1.npy"))
+
+
 def test_parts_share_a_cache_folder_and_restart_without_their_source(here):
     np.save("x.npy", noise(2501, 1001))
     whole = spec("x.npy")

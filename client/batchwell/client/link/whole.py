@@ -112,4 +112,4 @@ def _why(foreign: ServedPart, model: ServedPart) -> str:
     )
     if differing := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
         return f"its field {differing[0]!r} is missing, extra, or of another type, shape or classes"
-    return "it was read from other files"
+    return "it was read from other files or arrays, or with other options"

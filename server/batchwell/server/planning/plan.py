@@ -35,6 +35,7 @@ class Plan:
     files: tuple[Path | str, ...] = ()  # every file whose bytes reach the dataset, linked ones included
     names: Names = field(default_factory=Names)  # of the samples, where each is a file
     structure: str = ""  # of the samples, for a map-style dataset
+    options: ReadOptions = field(default_factory=ReadOptions)  # that it was made with
 
 
 class Identity(NamedTuple):

@@ -62,6 +62,7 @@ def make_plan(name: str, parts: Sequence[Part], settings: FieldSettings, options
         Names.of(joined.names),
         # It no longer describes a dataset that has other sources too, or whose fields are grouped or stacked.
         shards[0].contents.structure if len(shards) == 1 and not parts[0].field and not options.stack else "",
+        options,
     )
 
 

@@ -21,7 +21,7 @@ from batchwell.protocol.names import Names
 from batchwell.server.storage.provenance import Provenance
 from batchwell.v1 import batchwell_pb2 as pb
 
-VERSION = 4
+VERSION = 5
 
 _MAGIC = b"BATCHWEL"
 _TRAILER = struct.Struct("<16sQI8s")  # the record's hash and length, VERSION, _MAGIC

@@ -10,6 +10,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,10 @@ from batchwell.protocol.fingerprint import PIECE_BYTES, digest_of, fingerprints_
 from batchwell.protocol.parts import PartInfo
 from batchwell.protocol.segments import Bytes
 from batchwell.server.parallel import in_parallel
+from batchwell.server.planning.columns import Column
 from batchwell.server.planning.cutting import Cut
 from batchwell.server.planning.plan import Plan
+from batchwell.server.sources.options import ReadOptions
 from batchwell.server.storage.writer import Readable
 
 _LEAST_OVERLAP_BYTES = 64 << 10  # with the next part, in each column
@@ -76,7 +79,7 @@ def part_info(cut: Cut, segment: Readable, tails: Tails) -> PartInfo:
 
 
 def _source_hash(plan: Plan) -> str:
-    """It holds no path and no time, which differ between a dataset's copies."""
+    """It holds no folder and no time, which differ between a dataset's copies."""
     schema = plan.schema
     digests = dict.fromkeys(schema.columns, b"")
     digests |= {name: _digests(values, range(len(values))) for name, values in _extent_columns(plan)}
@@ -87,8 +90,19 @@ def _source_hash(plan: Plan) -> str:
         for column in field.columns
         if column.order is not None
     }
-    facts = [fingerprints_of(schema, digests), classes, orders, plan.names.info.hash, sorted(_file_sizes(plan))]
+    arrays = {column.name: _arrays(column) for field in plan.fields for column in field.columns}
+    # Only those that were given, so that a release with more options agrees.
+    defaults = asdict(ReadOptions())
+    options = {name: value for name, value in asdict(plan.options).items() if value != defaults[name]}
+    sizes = sorted(_file_sizes(plan))
+    facts = [fingerprints_of(schema, digests), classes, orders, plan.names.info.hash, sizes, arrays, options]
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def _arrays(column: Column) -> list[tuple[str, str]]:
+    """Which array of which shard each piece is. Shards often have one size, and a lone file may have any name."""
+    is_sharded = len(column.pieces) > 1
+    return [(os.path.basename(piece.shard.label) if is_sharded else "", piece.array.name) for piece in column.pieces]
 
 
 def _file_sizes(plan: Plan) -> Iterator[int]:
