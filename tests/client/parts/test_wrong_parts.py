@@ -58,7 +58,7 @@ def test_one_changed_value_refuses_a_saved_state(cluster):
 
 
 def test_a_missing_part_is_named(cluster):
-    with pytest.raises(bw.ServerUnavailable, match="'rows' is missing parts 0/3, 2/3"):
+    with pytest.raises(bw.ServerUnavailable, match=r"'rows' is missing parts 0/3, 2/3\. Every server that was"):
         bw.connect(cluster[1], "rows", timeout=0)
     down = free_address()
     with pytest.raises(bw.ServerUnavailable, match=f"'rows' is missing part 2/3; {down}: connection refused"):
@@ -92,3 +92,13 @@ def test_a_lost_part_is_named_and_must_come_back_with_the_same_values(cluster):
         pytest.raises(bw.DatasetChanged, match=f"For part 1/3, {address} serves other data"),
     ):
         data.read()
+
+
+def test_a_part_that_is_removed_is_waited_for_until_it_is_added_again(cluster):
+    with bw.serve({"middle": numbered(ROWS)}, device="cpu", part="1/3") as server:
+        data = bw.connect([cluster[0], server.address, cluster[2]], "middle", transport="wire", timeout=0)
+        server.remove("middle")
+        with pytest.raises(bw.ServerUnavailable, match=f"missing part 1/3; {server.address} has no part of it"):
+            data.read()
+        server.add("middle", numbered(ROWS))
+        assert np.array_equal(data.read("y"), numbered(ROWS)["y"])

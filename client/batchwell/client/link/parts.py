@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -90,12 +91,15 @@ class Parts:
                 difference = answers[0].difference(ours)
                 raise DatasetChanged(f"For {ours.part}, {difference} Serve the same data again, or connect anew.")
         if not all(replicas):
-            raise outcomes.interruption(_missing(name, count, [index for index in range(count) if replicas[index]]))
+            missing = _missing(name, count, [index for index in range(count) if replicas[index]])
+            idle = [answer.endpoint.address for answer in outcomes.answers if not answer.part(name)]
+            raise outcomes.interruption(missing, *(f"{address} has no part of it" for address in idle[:_MOST_LISTED]))
         return Ready(replicas, outcomes.is_any_down)
 
     def whole_route(self, routes: Sequence[Route]) -> Route:
         # A part on this host, or else any, so that no one server gets the reports of all trainers.
-        reported_to = next((route for route in routes if route.attachment), routes[os.getpid() % len(routes)])
+        trainer = hash((socket.gethostname(), os.getpid()))  # in containers, all have much the same pid
+        reported_to = next((route for route in routes if route.attachment), routes[trainer % len(routes)])
         parts = tuple(map(PartRoute, self._parts, routes))
         return RouteToParts(reported_to.endpoint, expires=min(route.expires for route in routes), parts=parts)
 
@@ -127,6 +131,8 @@ def _incomplete(
         cause += f", and {doubled[0].part} is doubled, on {doubled[0].address} and {doubled[1].address}"
         if is_list_final and len(outcomes.answers) >= count and not outcomes.is_any_down:
             return BatchwellError(f"Cannot join the parts: {cause}. Give each server another I in --part I/{count}.")
+    elif not outcomes.is_any_down:
+        cause += ". Every server that was listed has answered, so list the others too"
     return outcomes.interruption(cause)
 
 
