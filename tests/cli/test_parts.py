@@ -52,6 +52,18 @@ def test_status_doctor_and_the_metrics_show_the_part(server, batchwell):
     assert 'batchwell_whole_dataset_rows{dataset="d",part="0/3"} 1000.0' in metrics
 
 
+def test_doctor_joins_the_parts(server, batchwell):
+    datasets = {"d": numbered(1000)}
+    with bw.serve(datasets, device="cpu", part="1/2") as other, bw.serve(datasets, device="cpu", part="0/2") as first:
+        joined = batchwell("doctor", f"{first.address},{other.address}")
+        foreign = batchwell("doctor", f"{server.address},{other.address}")
+        missing = batchwell("doctor", f"{first.address},{first.address.replace('127.0.0.1', 'localhost')}")
+    assert (joined.status, foreign.status, missing.status) == (0, 1, 1)
+    assert "d: the parts join into 1,000 rows with fingerprint " in joined.out
+    assert "it is cut into another number of parts" in foreign.out
+    assert "'d' is missing part 1/2" in missing.out
+
+
 def test_an_added_dataset_is_cut_to_the_servers_part(server, batchwell):
     np.save("more.npy", values := np.arange(30))
     added = batchwell("add", "more.npy", "--address", server.address, "--device", "cpu")

@@ -1,7 +1,7 @@
 """`batchwell doctor`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import typer
@@ -36,13 +36,31 @@ def doctor(
     Run it where the trainer runs. It fails if some dataset cannot be read at all.
     """
     endpoints = reaching.endpoints(address, token_file, tls, tls_ca, tls_cert, tls_key)
-    are_readable = [_check_server(endpoint) for endpoint in endpoints]
+    in_parts: set[str] = set()
+    are_readable = [_check_server(endpoint, in_parts) for endpoint in endpoints]
+    are_readable += [_check_parts(endpoints, name) for name in sorted(in_parts)]
     if not all(are_readable):
         raise typer.Exit(1)
 
 
-def _check_server(endpoint: "Endpoint") -> bool:
-    """Print what works, and return whether every dataset can be read somehow."""
+def _check_parts(endpoints: Sequence["Endpoint"], name: str) -> bool:
+    """Print whether a trainer could join the parts. One address may mean a check of one server, which has only one."""
+    from batchwell.client.link.channels import Interrupted
+    from batchwell.client.link.outage import FIRST_CONTACT_SECONDS
+    from batchwell.client.link.parts import Parts
+
+    print()
+    try:
+        whole = Parts(endpoints, name, FIRST_CONTACT_SECONDS).description
+    except (BatchwellError, Interrupted, ValueError) as error:
+        _print_line(f"{name}: the parts do not join. {error}")
+        return isinstance(error, Interrupted) and len(endpoints) == 1
+    _print_line(f"{name}: the parts join into {whole.schema.rows:,} rows with fingerprint {whole.full_fingerprint}.")
+    return True
+
+
+def _check_server(endpoint: "Endpoint", in_parts: set[str]) -> bool:
+    """Print what works, and return whether every dataset can be read somehow. `in_parts` gains its parts' names."""
     from batchwell.cli import report
     from batchwell.client.link.answers import Answer
     from batchwell.client.link.channels import Interrupted
@@ -73,6 +91,7 @@ def _check_server(endpoint: "Endpoint") -> bool:
         _print_line(f"{name}, in {' and '.join(each.label for each in description.placements)}")
         if part := report.part_of(description):
             _print_line(f"  It has {report.format_part(part)}")
+            in_parts.add(description.name)
         findings = [
             *_try_cuda_ipc(answer, description),
             _try_shared_memory(answer, description),
