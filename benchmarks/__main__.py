@@ -23,6 +23,7 @@ PARTS = (
     "waiting",
     "wire",
     "parts",
+    "part_memory",
     "crowd",
     "long_link",
     "memory",
