@@ -103,6 +103,7 @@ class WebServer(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         self.folder = folder
         self.fetched = []
+        self.etag = None  # of every file
         self.before_get = lambda handler: False
         super().__init__(("127.0.0.1", 0), functools.partial(_Handler, directory=folder))
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -119,6 +120,11 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             self.server.fetched.append(self.path)
         if not self.server.before_get(self):
             super().do_GET()
+
+    def end_headers(self):
+        if self.server.etag:
+            self.send_header("ETag", self.server.etag)
+        super().end_headers()
 
     def log_message(self, *arguments):
         pass

@@ -40,6 +40,16 @@ def test_a_copy_that_was_edited_here_is_fetched_again(site, cache):
     same(load(f"{site.url}/x.npy")["data"], [1])
 
 
+def test_an_etag_shows_a_change_that_the_size_and_the_date_hide(site):
+    path = site.server.folder / "x.npy"
+    for value in (1, 1, 2):
+        path.write_bytes(npy([value]))
+        os.utime(path, (1000, 1000))
+        site.server.etag = f'"{value}"'
+        same(load(f"{site.url}/x.npy")["data"], [value])
+    assert len(site.server.fetched) == 2
+
+
 def test_a_file_rewritten_within_the_second_of_its_date_is_fetched_again(site):
     path, second = site.server.folder / "x.npy", int(time.time()) + 1
     for value in (1, 2):
