@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from html.parser import HTMLParser
 from pathlib import Path
@@ -92,7 +93,7 @@ class FileSystem:
         callback = Callback()
         callback.relative_update = lambda inc=1: advance(inc)
         arguments = (path + self.query, str(destination))
-        if self._is_async:  # fsspec's async methods are public, though their names start with an underscore
+        if self._is_async:  # fsspec's async methods are documented, though their names start with an underscore
             await self._system._get_file(*arguments, callback=callback)
         else:
             await asyncio.wrap_future(threads.submit(self._system.get_file, *arguments, callback=callback))
@@ -112,6 +113,9 @@ class _S3(FileSystem):
         settings = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         # When s3fs splits an object itself, it does not retry a cut connection.
         super().__init__(url, query, max_concurrency=1, config_kwargs={"max_pool_connections": CONNECTIONS} | settings)
+        self._system.connect()
+        # botocore's own parser of dates takes nearly half the time of a listing.
+        self._system.session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_s3_time)
 
 
 class _Web(FileSystem):
@@ -181,6 +185,16 @@ class _Links(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag == "a" and (target := dict(attrs).get("href")):
             self.targets.append(target)
+
+
+def _s3_time(text: str) -> datetime:
+    from botocore.utils import parse_timestamp  # type: ignore[import-untyped]
+
+    try:
+        return datetime.fromisoformat(text)
+    except (TypeError, ValueError):  # a header's is not in ISO 8601
+        parsed: datetime = parse_timestamp(text)
+        return parsed
 
 
 def _quoted(url: str) -> str:
