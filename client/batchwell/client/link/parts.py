@@ -131,7 +131,7 @@ def _incomplete(
         cause += f", and {doubled[0].part} is doubled, on {doubled[0].address} and {doubled[1].address}"
         if is_list_final and len(outcomes.answers) >= count and not outcomes.is_any_down:
             return BatchwellError(f"Cannot join the parts: {cause}. Give each server another I in --part I/{count}.")
-    elif not outcomes.is_any_down:
+    elif is_list_final and not outcomes.is_any_down:
         cause += ". Every server that was listed has answered, so list the others too"
     return outcomes.interruption(cause)
 
