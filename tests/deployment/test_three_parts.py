@@ -81,6 +81,7 @@ def test_a_killed_part_is_waited_for_and_a_cut_off_one_is_replaced_by_its_replic
         (tmp_path / "go-on-40000").touch()
         assert trainer.wait(120) == 0, trainer.output()
         assert "a server is down" in trainer.output()
+        assert "reached every part" in trainer.output()
 
     one_server = connect(address, "large").batches(ROWS, ROW, seed=5)
     expected = [row for _ in range(4) for rows in one_server for row in rows.tolist()]

@@ -85,21 +85,22 @@ class Remote:
             if route.is_fallback and not was_fallback and not quiet:
                 logger.warning("Batchwell goes on by the wire from %s: a server is down", route.endpoint.address)
             else:
-                self._log_recovery(route.endpoint)
+                self._log_recovery(self._servers, route.endpoint)
             self._is_waiting = False
         return route
 
-    def _log_recovery(self, endpoint: Endpoint) -> None:
+    def _log_recovery(self, servers: Replicas | Parts, endpoint: Endpoint) -> None:
         if self._is_waiting:
             self._is_waiting = False
-            logger.warning("Batchwell reached %s, and goes on", endpoint.address)
+            reached = "every part" if isinstance(servers, Parts) else endpoint.address
+            logger.warning("Batchwell reached %s, and goes on", reached)
 
     def _find_servers(self, endpoints: Sequence[Endpoint], name: str | None, seconds: float) -> Replicas | Parts:
         answers = ask_all(endpoints, seconds, lambda _: True)
         served_name = answers[0].describe(name).name
         is_in_parts = any(answer.part(served_name) for answer in answers)
         servers = Parts(endpoints, served_name, seconds) if is_in_parts else Replicas(endpoints, answers, name)
-        self._log_recovery(answers[0].endpoint)
+        self._log_recovery(servers, answers[0].endpoint)
         return servers
 
     def _find_route(self, gpu_uuid: bytes | None, quiet: bool) -> Route:
