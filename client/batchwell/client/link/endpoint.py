@@ -282,10 +282,11 @@ class Endpoint:
         return Interrupted(f"{self.address}: {self._explain(code, details)}")
 
     def _explain(self, code: grpc.StatusCode, details: str) -> str:
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED or "Connection timed out" in details:
             return "no answer in time"
-        if "Connection refused" in details:
-            return "connection refused"
+        for cause in ("Connection refused", "No route to host", "Network is unreachable"):
+            if cause in details:  # before any handshake, so TLS is not to blame
+                return cause.lower()
         if "Hostname Verification" in details or "is not in peer certificate" in details:
             return "its certificate is not for that host name. Use a name that the certificate lists"
         if "CERTIFICATE_VERIFY_FAILED" in details:
