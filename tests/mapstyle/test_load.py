@@ -66,7 +66,7 @@ def test_the_manuals_hugging_face_dataset(datasets):
 def test_hugging_face_formats_collate_as_in_a_data_loader(datasets, tmp_path):
     columns = {"text": list("abcdef"), "ids": [[i, 1] for i in range(6)], "meta": [{"w": i / 2} for i in range(6)]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
-    saved = datasets.load_from_disk(tmp_path / "saved")
+    saved = datasets.load_from_disk(str(tmp_path / "saved"))
     upper = saved.with_transform(lambda rows: {"text": [text.upper() for text in rows["text"]]})
     for dataset in (saved, saved.with_format("torch"), saved.select([4, 1]), upper):
         assert_same_batch(bw.load(dataset).read(), next(iter(DataLoader(dataset, 6))))

@@ -90,7 +90,7 @@ class _Search:
         except GpuOutOfReach as error:
             if self._terms.device != "auto":
                 raise
-            logger.warning("Batchwell puts %r in host memory: %s", self._spec.name, error)
+            logger.warning("Batchwell puts %r in host memory: %s", self._spec.name, str(error))
         self._terms, self._parcel = replace(self._terms, device="cpu"), None
         return self.hold(control)
 

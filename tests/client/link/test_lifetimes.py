@@ -1,5 +1,9 @@
-"""Forks, abandoned passes and exit. Each runs in a process of its own, whose threads and descriptors are known."""
+"""Forks, abandoned passes and exit. Most run in a process of their own, whose threads and descriptors are known."""
 
+import weakref
+
+from batchwell.client.link.channels import Interrupted
+from batchwell.client.link.outage import Outage
 from tests.support import run_python
 
 FORKS = """
@@ -88,3 +92,19 @@ ABANDONED = """
 
 def test_abandoned_passes_leave_nothing_behind(address):
     assert run_python(ABANDONED, address).stderr == ""
+
+
+def test_a_kept_log_record_of_a_wait_holds_nothing_of_the_callers(caplog, without_collector):
+    failures = ["lost"]
+
+    def attempt():
+        if failures:
+            raise Interrupted(failures.pop())
+
+    def wait_while_holding(dataset):
+        Outage(5).retry(attempt, lambda cause, outage: outage.wait(cause))
+        return weakref.ref(dataset)
+
+    reference = wait_while_holding(set())
+    assert reference() is None
+    assert caplog.messages == ["Batchwell is waiting up to 5 s for a server: lost"]

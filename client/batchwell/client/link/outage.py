@@ -66,7 +66,8 @@ class Outage:
         is_due = now - self._last_logged >= _REMINDER_SECONDS
         if is_due:
             self._last_logged = now
-            logger.warning("Batchwell is waiting up to %.0f s for a server: %s", left, cause)
+            # As text, since a handler may keep the record, and a traceback would keep the caller's datasets held.
+            logger.warning("Batchwell is waiting up to %.0f s for a server: %s", left, str(cause))
         if not is_first:
             self._pause = min(2 * self._pause + 0.05, _LONGEST_PAUSE_SECONDS, left)
             time.sleep(self._pause)
