@@ -221,15 +221,15 @@ def train(kind: str, argument: str, path: str, must_evict: bool) -> None:
     seen, start = [], None
     for step, (x, y) in enumerate(loader):
         start = start or time.perf_counter()
-        seen.append(y.clone())
+        seen += y.tolist()  # a kept tensor can stop glibc from reusing its batch's memory
         assert torch.equal(x[:, :, -1, -1], corners[y % DISTINCT])
         if must_evict and step % (ROWS // 8 // BATCH) == 0:
             evict(Path(path))
         if kind == "h5py" and time.perf_counter() - start > BASELINE_SECONDS:
             break
-    seconds, rows = time.perf_counter() - start, torch.cat(seen)
-    assert kind == "h5py" or torch.equal(rows.sort().values, torch.arange(ROWS)), "the epoch is not exact"
-    print((len(rows) - BATCH) / seconds)
+    seconds = time.perf_counter() - start
+    assert kind == "h5py" or sorted(seen) == list(range(ROWS)), "the epoch is not exact"
+    print((len(seen) - BATCH) / seconds)
 
 
 if __name__ == "__main__":
