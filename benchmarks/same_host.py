@@ -16,7 +16,7 @@ from batchwell.server import serve
 from benchmarks.harness import interleaved, rows_per_second, show
 from benchmarks.workloads import WORKLOADS, BareLoop, Workload, as_tensors, check_epoch
 
-PEERS = ("DataLoader", "DataLoader, 2 workers", "StatefulDataLoader", "TensorDict memmap")
+PAIR = ("Batchwell", "bare loop")
 
 
 def measure() -> dict[str, Any]:
@@ -43,17 +43,14 @@ def _measure(workload: Workload) -> dict[str, Any]:
         }
         for name, loader in loaders.items():
             check_epoch(name, loader, tensors)
-        rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()}, 3)
+        rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()})
         # This pair is close, so it gets many more turns than the slow loaders leave time for.
-        pair = {name: functools.partial(rows_per_second, loaders[name], 0.5) for name in ("Batchwell", "bare loop")}
-        rates |= interleaved(pair, 15)
-        cost = interleaved(
-            {name: functools.partial(_cpu_cost, loaders[name]) for name in ("Batchwell", "bare loop")}, 3
-        )
+        pair = interleaved({name: functools.partial(rows_per_second, loaders[name], 0.5) for name in PAIR}, 15)
+        cost = interleaved({name: functools.partial(_cpu_cost, loaders[name]) for name in PAIR}, 3)
     return {
         "samples a second": rates,
-        "over the bare loop": rates["Batchwell"] / rates["bare loop"],
-        "over the best peer": rates["Batchwell"] / max(rates[name] for name in PEERS),
+        "over the bare loop": pair["Batchwell"] / pair["bare loop"],
+        "over the best peer": rates["Batchwell"] / max(rates[name] for name in rates if name not in PAIR),
         "trainer's CPU time a sample, over the bare loop's": cost["Batchwell"] / cost["bare loop"],
     }
 
