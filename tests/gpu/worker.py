@@ -9,6 +9,9 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
+from batchwell.client.link import background
+from tests.support import eventually
+
 
 class Worker:
     def __init__(self, variables=(), initializer=None):
@@ -58,4 +61,11 @@ def _inside(module, name, arguments):
             failure = traceback.format_exc()
         else:
             return
+        finally:  # a stream reads ahead, and the driver aborts if its GPU is taken away meanwhile
+            eventually(_background_is_idle)
     raise AssertionError(failure)
+
+
+def _background_is_idle():
+    pool = background._pool
+    return not pool._queue and len(pool._idle) == len(pool._workers)
