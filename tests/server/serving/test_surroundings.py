@@ -149,12 +149,13 @@ def test_out_of_descriptors_it_refuses_new_trainers_serves_the_others_and_recove
 
         with refused("RESOURCE_EXHAUSTED", "out of file descriptors"):
             add_trainers()
+        # By the same address it would share the earlier trainer's connection, and free that descriptor by its retry.
+        host, port = server.address.split(":")
         with pytest.raises(ServerUnavailable, match=r"out of file descriptors.*ulimit -n"):
-            connect(server.address, timeout=0)
+            connect(f"localhost:{port}", timeout=0)
         assert len(earlier.read("y")) == 1000
 
         # Connections that never call take the reserve too.
-        host, port = server.address.split(":")
         for _ in range(60):
             crowd.enter_context(socket.create_connection((host, int(port))))
         eventually(lambda: psutil.Process(server.process.pid).num_fds() == limit)
