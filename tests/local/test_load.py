@@ -1,5 +1,6 @@
 """What `load` counts as the same thing, and how long the server keeps it. The tests share one server."""
 
+import contextlib
 import os
 import pickle
 from pathlib import Path
@@ -302,8 +303,13 @@ def test_a_url_is_listed_once_and_its_secret_stays_in_this_process(server, here,
         assert values(bw.load(url, cache_dir="cache")) == [0, 1, 2]
     assert len(listings) == len(listed(server, "remote")) == 1
     status = server.status()
-    held = [file for file in Path(f"/proc/{status['pid']}/fd").iterdir() if "memfd:" in str(file.resolve())]
-    kept = [file.read_bytes() for file in (*held, *here.glob("cache/*.batchwell"))]
+
+    def read_what_is_kept():
+        with contextlib.suppress(FileNotFoundError):  # the file of the server's last reply may close meanwhile
+            held = [file for file in Path(f"/proc/{status['pid']}/fd").iterdir() if "memfd:" in str(file.resolve())]
+            return [file.read_bytes() for file in (*held, *here.glob("cache/*.batchwell"))]
+
+    kept = eventually(read_what_is_kept)
     assert any(b"remote.npz" in each for each in kept)
     assert b"hunter2" not in b"".join([*kept, pickle.dumps(data), f"{status}{server.log}".encode()])
 
