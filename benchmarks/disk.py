@@ -23,6 +23,7 @@ import numpy as np
 
 from batchwell.protocol.cgroups import enclosing_groups
 from benchmarks.harness import interleaved, show
+from tests.support import BATCHWELL, ServerProcess
 
 LIMIT = 640 << 20  # for the server and the trainer together; importing torch takes a third of it
 SAMPLE = (3, 128, 128)
@@ -57,7 +58,7 @@ def larger_than_memory(folder: Path) -> dict:
     with (
         memory_limit("batchwell") as ours,
         memory_limit("h5py") as theirs,
-        server(ours, path, "--device", "disk", "--cache-dir", cache) as address,
+        ServerProcess(path, "--device", "disk", "--cache-dir", cache, command=[*ours, *BATCHWELL]) as server,
     ):
         [entry] = cache.iterdir()
 
@@ -66,7 +67,7 @@ def larger_than_memory(folder: Path) -> dict:
             evict(entry)
             return trainer(*arguments)
 
-        trials = {"batchwell": partial(cold, ours, "batchwell", address, entry)}
+        trials = {"batchwell": partial(cold, ours, "batchwell", server.address, entry)}
         trials |= {workers: partial(cold, theirs, "h5py", workers, path) for workers in ("0", str(min(cores, 4)))}
         medians = interleaved(trials, TRIALS)
     batchwell = medians.pop("batchwell")
@@ -90,7 +91,7 @@ def restart(folder: Path, side: int) -> dict:
         if is_first:
             shutil.rmtree(cache, ignore_errors=True)
         began = time.perf_counter()
-        with server([], folder / "images", *options, "--cache-dir", cache):
+        with ServerProcess(folder / "images", *options, "--cache-dir", cache):
             return time.perf_counter() - began
 
     first, again = interleaved({"first": partial(start, True), "again": partial(start, False)}, TRIALS).values()
@@ -163,23 +164,6 @@ def evict(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@contextmanager
-def server(limited: list[str], *arguments: object) -> Iterator[str]:
-    command = [*limited, sys.executable, "-m", "batchwell.cli", "serve", "--listen", "127.0.0.1:0"]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        try:
-            ready = next((line for line in process.stdout if line.startswith("ready on ")), None)
-            if ready is None:
-                log.seek(0)
-                raise RuntimeError(f"The server ended with status {process.wait()}:\n{log.read()}")
-            yield ready.split()[-1]
-        finally:
-            process.terminate()
 
 
 def trainer(limited: list[str], kind: str, argument: str, path: Path) -> float:

@@ -7,8 +7,6 @@ server, which is one with a few rows in the same format. The peak also counts ma
 import io
 import os
 import re
-import subprocess
-import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -22,6 +20,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import show
 from benchmarks.photo_files import write_photos
+from tests.support import ServerProcess
 
 PARTS = 4
 MEASURED_PART = 1  # it has a neighbour on each side
@@ -48,19 +47,10 @@ def _compare(write: Callable[[Path, float], str]) -> dict[str, Any]:
 
 def _serve(source: str, *options: str) -> dict[str, float]:
     """In MB. What it read counts system calls, its workers' too, whether or not they reached the disk."""
-    command = [sys.executable, "-m", "batchwell.cli", "serve", f"d={source}", "--device", "cpu", *options]
-    with subprocess.Popen(
-        [*command, "--listen", "127.0.0.1:0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as server:
-        assert server.stdout
-        try:
-            if not any(line.startswith("ready on ") for line in server.stdout):
-                raise RuntimeError(server.communicate()[1])
-            process = Path(f"/proc/{server.pid}")
-            status, read = (process / "status").read_text(), _number("rchar", (process / "io").read_text())
-            segment = max(each.stat().st_size for each in (process / "fd").iterdir() if "memfd:" in os.readlink(each))
-        finally:
-            server.terminate()
+    with ServerProcess(f"d={source}", "--device", "cpu", *options) as server:
+        process = Path(f"/proc/{server.process.pid}")
+        status, read = (process / "status").read_text(), _number("rchar", (process / "io").read_text())
+        segment = max(each.stat().st_size for each in (process / "fd").iterdir() if "memfd:" in os.readlink(each))
     private, peak = (1024 * _number(name, status) for name in ("RssAnon", "VmHWM"))
     return {"memory": (private + segment) / 1e6, "segment": segment / 1e6, "peak": peak / 1e6, "read": read / 1e6}
 
