@@ -24,7 +24,7 @@ from batchwell.client.gather.parts import task_bytes_for
 from batchwell.protocol.calls import SERVICE
 from batchwell.server import serve
 from batchwell.v1 import batchwell_pb2 as pb
-from benchmarks.harness import cpu_seconds, interleaved, show
+from benchmarks.harness import cpu_seconds, cpu_seconds_per_row, interleaved, show
 from benchmarks.workloads import SMALL_IMAGES, as_tensors, check_epoch
 
 SERVERS, TRAINERS, OPEN_CALLS = 64, 1024, 2
@@ -38,12 +38,10 @@ def measure() -> dict[str, Any]:
 
 def _trainer() -> dict[str, Any]:
     torch.set_num_threads(1)
-    arrays, process = SMALL_IMAGES.arrays(), psutil.Process()
+    arrays = SMALL_IMAGES.arrays()
 
     def megabytes_a_cpu_second(loader: Any) -> float:
-        before = cpu_seconds([process])
-        rows = sum(len(batch[0]) for _ in range(10) for batch in loader)
-        return rows * SMALL_IMAGES.row_bytes / 1e6 / (cpu_seconds([process]) - before)
+        return SMALL_IMAGES.row_bytes / 1e6 / cpu_seconds_per_row(loader, 10)
 
     with contextlib.ExitStack() as stack:
         np.savez(path := Path(stack.enter_context(tempfile.TemporaryDirectory()), "data.npz"), **arrays)

@@ -37,6 +37,13 @@ def rows_per_second(loader: Iterable[Any], seconds: float = 1.0, finish: Callabl
     return rows / (time.perf_counter() - start)
 
 
+def cpu_seconds_per_row(loader: Iterable[Any], epochs: int) -> float:
+    """Of all this process's threads."""
+    start = time.process_time()
+    rows = sum(batch[0].shape[0] for _ in range(epochs) for batch in loader)
+    return (time.process_time() - start) / rows
+
+
 def cpu_seconds(processes: Iterable["psutil.Process"]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from batchwell.client import connect
 from batchwell.server import serve
-from benchmarks.harness import interleaved, rows_per_second, show
+from benchmarks.harness import cpu_seconds_per_row, interleaved, rows_per_second, show
 from benchmarks.workloads import WORKLOADS, BareLoop, Workload, as_tensors, check_epoch
 
 PAIR = ("Batchwell", "bare loop")
@@ -46,21 +45,13 @@ def _measure(workload: Workload) -> dict[str, Any]:
         rates = interleaved({name: functools.partial(rows_per_second, each) for name, each in loaders.items()})
         # This pair is close, so it gets many more turns than the slow loaders leave time for.
         pair = interleaved({name: functools.partial(rows_per_second, loaders[name], 0.5) for name in PAIR}, 15)
-        cost = interleaved({name: functools.partial(_cpu_cost, loaders[name]) for name in PAIR}, 3)
+        cost = interleaved({name: functools.partial(cpu_seconds_per_row, loaders[name], 5) for name in PAIR}, 3)
     return {
         "samples a second": rates,
         "over the bare loop": pair["Batchwell"] / pair["bare loop"],
         "over the best peer": rates["Batchwell"] / max(rates[name] for name in rates if name not in PAIR),
         "trainer's CPU time a sample, over the bare loop's": cost["Batchwell"] / cost["bare loop"],
     }
-
-
-def _cpu_cost(loader: Iterable[Any]) -> float:
-    """Of all this process's threads."""
-    start, rows = time.process_time(), 0
-    for _ in range(5):
-        rows += sum(batch[0].shape[0] for batch in loader)
-    return (time.process_time() - start) / rows
 
 
 class _Memmap:
